@@ -1,0 +1,1 @@
+"""The gcs_emulator fixture."""
