@@ -1,1 +1,17 @@
-"""The gcs_emulator fixture."""
+"""The `gcs_emulator` fixture. Pytest loads this in every run, so it imports nothing heavy."""
+
+from collections.abc import Iterator
+
+import pytest
+
+from tffs_emulator.emulator import Emulator
+
+__all__ = ["gcs_emulator"]
+
+
+@pytest.fixture
+def gcs_emulator(monkeypatch: pytest.MonkeyPatch) -> Iterator[Emulator]:
+    """An empty, running GCS emulator that STORAGE_EMULATOR_HOST points at."""
+    with Emulator() as emulator:
+        monkeypatch.setenv("STORAGE_EMULATOR_HOST", emulator.url)
+        yield emulator

@@ -1,0 +1,3 @@
+from tffs_emulator.cli import main
+
+main(prog_name="tffs-emulator")

@@ -1,0 +1,223 @@
+"""Resumable uploads.
+
+Each chunk is received into a file of its own and joins the session only when it is whole, so a
+stalled request never blocks the one that retries it.
+"""
+
+import asyncio
+import dataclasses
+import hashlib
+import re
+from dataclasses import dataclass
+from urllib.parse import urlencode
+
+from tffs_emulator.api import receiving
+from tffs_emulator.api.messages import Chunks, Reply, Request
+from tffs_emulator.api.objects import describe_for
+from tffs_emulator.api.uploads import upload_target
+from tffs_emulator.errors import ApiError, invalid, quoted
+from tffs_emulator.store.blobs import Content, Data, size_of
+from tffs_emulator.store.checksums import Claim, combine_crcs, encode_digest, verify
+from tffs_emulator.store.rules import check_object_size, new_object_fields
+from tffs_emulator.store.sessions import Session
+from tffs_emulator.values import parse_int
+
+_QUANTUM = 256 * 1024
+_KIND = "resumable"
+_CONTENT_RANGE = re.compile(r"bytes (?:\*|(\d{1,19})-(\d{1,19}|\*|-1))/(\d{1,19}|\*)", re.ASCII)
+
+
+@dataclass(frozen=True, slots=True)
+class _Chunk:
+    """What a request says it carries. Without `stop`, its body runs to the object's end."""
+
+    start: int
+    stop: int | None
+    total: int | None
+
+    @property
+    def is_final(self) -> bool:
+        return self.stop is None or self.stop == self.total
+
+
+async def start_upload(request: Request) -> Reply:
+    resource = await request.json()
+    target = upload_target(request, resource, request.header("X-Upload-Content-Type"))
+    total = parse_int(request.headers.get("X-Upload-Content-Length"), "X-Upload-Content-Length")
+    check_object_size(total or 0)
+    claims = receiving.resource_claims(resource)
+    request.store.objects.check_target(target)
+    session = request.store.sessions.start(_KIND, target, total=total, claims=claims, crc=0)
+    query = urlencode(request.query | {"upload_id": session.id})
+    location = f"{request.origin}/upload/storage/v1/b/{request.bucket}/o?{query}"
+    return Reply(200, {"Location": location, "X-GUploader-UploadID": session.id})
+
+
+async def cancel_upload(request: Request) -> Reply:
+    session = _session(request)
+    request.identify(session.target.name)
+    if "result" in session.state:
+        return _progress(request, session)
+    _end(request, session, refusal=[410, "The upload was cancelled.", "gone"])
+    return Reply(499)
+
+
+async def upload_chunk(request: Request) -> Reply:
+    session = _session(request)
+    request.identify(session.target.name)
+    if "result" in session.state:
+        return _progress(request, session)
+    stored = size_of(session.content)
+    chunk = _parse_chunk(request, session, stored)
+    claims = [tuple(pair) for pair in session.state["claims"]] + receiving.header_claims(request)
+    if chunk.start == chunk.stop:
+        if await anext(request.body, b""):
+            raise invalid("The Content-Range names no bytes, but the request has a body.")
+        if chunk.total != stored:
+            return _progress(request, _session(request))
+        return await _finish(request, claims)
+
+    keep_until = _storable_end(request, chunk, stored)
+    running = request.store.sessions.running_md5s
+    md5 = running[session.id].copy() if session.id in running else None
+    with request.store.blobs.draft(md5 if stored else receiving.new_md5(request, claims)) as draft:
+        body = receiving.over_network(request, request.body)
+        data = await receiving.receive(_new_bytes(body, chunk, stored, keep_until), draft)
+        session = _session(request)
+        if "result" in session.state or size_of(session.content) != stored:
+            return _progress(request, session)  # A retry overtook this request.
+        if chunk.stop is None and chunk.total not in (None, stored + data.size):
+            raise invalid("The size of the upload differs from the size declared for it.")
+        with request.store.blobs.joined([session.content, data.content]) as session.content:
+            session.state["crc"] = combine_crcs(session.state["crc"], data.crc, data.size)
+            session.state["total"] = chunk.total
+            request.store.sessions.save(session)
+        if draft.md5:
+            running[session.id] = draft.md5
+    if chunk.is_final and keep_until == chunk.stop:
+        return await _finish(request, claims)
+    return _progress(request, session)
+
+
+def _session(request: Request) -> Session:
+    session = request.store.sessions.find(_KIND, request.query["upload_id"])
+    if not session or session.target.bucket != request.bucket:
+        raise ApiError(404, "No such upload session.")
+    request.record.name = session.target.name
+    if "refusal" in session.state:
+        status, message, reason = session.state["refusal"]
+        raise ApiError(status, message, reason=reason)
+    return session
+
+
+def _parse_chunk(request: Request, session: Session, stored: int) -> _Chunk:
+    declared = session.state["total"]
+    header = request.header("Content-Range")
+    found = _CONTENT_RANGE.fullmatch(header or "bytes 0-*/*")
+    if not found:
+        raise invalid(f"Failed to parse the Content-Range header {quoted(header)}.")
+    first, last, size = found.groups()
+    total = declared if size == "*" else int(size)
+    if declared not in (None, total) or (total is not None and total < stored):
+        raise invalid("The size in the Content-Range contradicts what was sent before.")
+    if first is None:
+        # "bytes */*" only asks, even if a declared size has been reached.
+        return _Chunk(stored, stored, None if size == "*" else total)
+    start, stop = int(first), None if last == "*" else int(last) + 1
+    check_object_size(max(total or 0, stop or 0))
+    if stop is not None and (stop < start or (total is not None and stop > total)):
+        raise invalid(f"The Content-Range {quoted(header)} is not a range of the object.")
+    if start > stored:
+        raise ApiError(
+            503,
+            f"Invalid request. According to the Content-Range header, the upload offset is "
+            f"{start} byte(s), which exceeds already uploaded size of {stored} byte(s).",
+        )
+    return _Chunk(start, stop, total)
+
+
+def _storable_end(request: Request, chunk: _Chunk, stored: int) -> int | None:
+    """The offset up to which this request's bytes are kept; None for all of them."""
+    if chunk.stop is None:
+        return None
+    end = chunk.stop
+    if not chunk.is_final:
+        if chunk.stop - chunk.start < _QUANTUM:
+            raise invalid(
+                "Invalid request. The number of bytes uploaded is required to be equal or "
+                f"greater than {_QUANTUM}, except for the final request. The received request "
+                f"contained {chunk.stop - chunk.start} bytes."
+            )
+        end -= end % _QUANTUM
+    if end > stored and request.fault("short_ack"):
+        return stored + (end - stored) // 2 // _QUANTUM * _QUANTUM
+    return end
+
+
+async def _new_bytes(body: Chunks, chunk: _Chunk, stored: int, keep_until: int | None) -> Chunks:
+    position = chunk.start
+    async for piece in body:
+        first = max(stored - position, 0)
+        last = None if keep_until is None else max(keep_until - position, 0)
+        position += len(piece)
+        if chunk.stop is not None and position > chunk.stop:
+            break
+        yield memoryview(piece)[first:last]
+    if position < stored if chunk.stop is None else position != chunk.stop:
+        raise invalid("The length of the body does not match the Content-Range header.")
+
+
+async def _finish(request: Request, claims: list[Claim]) -> Reply:
+    store = request.store
+    session = _session(request)
+    md5 = None
+    if running := store.sessions.running_md5s.get(session.id):
+        md5 = encode_digest(running.digest())
+    elif receiving.wants_md5(request, claims):
+        md5 = await _compute_md5(request, session.content)
+        stored = session.content
+        session = _session(request)
+        if "result" in session.state or session.content != stored:
+            return _progress(request, session)
+    target = session.target
+    metadata = target.fields.get("metadata", {}) | receiving.header_metadata(request)
+    fields = new_object_fields(target.fields | {"metadata": metadata})
+    data = Data(session.content, session.state["crc"], md5)
+    try:
+        verify(claims, data.crc, data.md5)
+        with store.database.transaction():
+            written = store.objects.write(dataclasses.replace(target, fields=fields), data)
+            _end(request, session, result=written.resource)
+    except ApiError as error:
+        # Only a rate limit passes with time.
+        if error.status != 429:
+            _end(request, session, refusal=[error.status, error.message, error.reason])
+        raise
+    return _progress(request, session)
+
+
+async def _compute_md5(request: Request, content: Content) -> str:
+    md5 = hashlib.md5(usedforsecurity=False)
+    with request.store.blobs.pinned(content):
+        for piece in request.store.blobs.chunks(content, 0, size_of(content)):
+            md5.update(piece)
+            await asyncio.sleep(0)
+    return encode_digest(md5.digest())
+
+
+def _end(request: Request, session: Session, **outcome: object) -> None:
+    """Drop the session's bytes, and keep the answer that any later request gets."""
+    session.state |= outcome
+    session.content = ()
+    request.store.sessions.save(session)
+    request.store.sessions.running_md5s.pop(session.id, None)
+
+
+def _progress(request: Request, session: Session) -> Reply:
+    if "result" in session.state:
+        return request.reply(describe_for(request, session.state["result"]))
+    stored = size_of(session.content)
+    headers = {"Range": f"bytes=0-{stored - 1}"} if stored else {}
+    if request.header("X-GUploader-No-308") == "yes":
+        return Reply(200, headers | {"X-Http-Status-Code-Override": "308"})
+    return Reply(308, headers)

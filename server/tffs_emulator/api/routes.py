@@ -1,0 +1,172 @@
+"""Which handler a request is for.
+
+Paths are matched while still percent-encoded, since `a/compose` and `../x` are legal names.
+"""
+
+import re
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple
+
+from tffs_emulator.api import (
+    buckets,
+    copies,
+    internal,
+    objects,
+    resumable,
+    uploads,
+    xml_buckets,
+    xml_multipart,
+    xml_objects,
+)
+from tffs_emulator.api.messages import Reply, Request, decode_segment
+from tffs_emulator.errors import ApiError, invalid, quoted, unsupported
+
+
+class Route(NamedTuple):
+    call: str
+    handler: Callable[[Request], Awaitable[Reply]] | None  # None for a batch
+    finds_name: bool = False  # the handler calls `Request.identify` itself
+
+
+_BUCKET = r"/storage/v1/b/(?P<bucket>[^/]+)"
+_OBJECT = rf"{_BUCKET}/o/(?P<name>[^/]+)"
+_SOURCE = r"/storage/v1/b/(?P<source_bucket>[^/]+)/o/(?P<source_name>[^/]+)"
+_DESTINATION = r"b/(?P<bucket>[^/]+)/o/(?P<name>[^/]+)"
+
+_STAT = Route("stat", objects.get_object)
+_DOWNLOAD = Route("download", objects.download_object)
+_UPLOAD = Route("upload", uploads.upload_media, finds_name=True)
+_UPLOAD_TYPES = {
+    "media": _UPLOAD,
+    "multipart": Route("upload", uploads.upload_multipart, finds_name=True),
+    "resumable": Route("start_upload", resumable.start_upload, finds_name=True),
+}
+_JSON_ROUTES = [
+    (methods.split(), re.compile(pattern), route)
+    for methods, pattern, route in (
+        ("GET HEAD", f"/download{_OBJECT}", _DOWNLOAD),
+        ("GET HEAD", _OBJECT, _STAT),
+        ("POST PUT DELETE", f"(?:/resumable)?/upload{_BUCKET}/o/?", _UPLOAD),
+        ("GET", f"{_BUCKET}/o/?", Route("list", objects.list_objects)),
+        ("DELETE", _OBJECT, Route("delete", objects.delete_object)),
+        ("PATCH PUT", _OBJECT, Route("patch", objects.update_object)),
+        ("POST", f"{_OBJECT}/compose", Route("compose", copies.compose_object)),
+        ("POST", f"{_SOURCE}/copyTo/{_DESTINATION}", Route("copy", copies.copy_object)),
+        ("POST", f"{_SOURCE}/rewriteTo/{_DESTINATION}", Route("rewrite", copies.rewrite_object)),
+        (
+            "POST",
+            f"{_BUCKET}/o/(?P<source_name>[^/]+)/moveTo/o/(?P<name>[^/]+)",
+            Route("move", copies.move_object),
+        ),
+        ("POST", "/batch/storage/v1/?", Route("batch", None)),
+        ("GET", "/storage/v1/b/?", Route("bucket", buckets.list_buckets)),
+        ("POST", "/storage/v1/b/?", Route("bucket", buckets.create_bucket)),
+        ("GET", f"{_BUCKET}/?", Route("bucket", buckets.get_bucket)),
+        ("PATCH PUT", f"{_BUCKET}/?", Route("bucket", buckets.update_bucket)),
+        ("DELETE", f"{_BUCKET}/?", Route("bucket", buckets.delete_bucket)),
+        ("GET", f"{_BUCKET}/storageLayout", Route("bucket", buckets.get_layout)),
+        ("GET HEAD", "/_internal/healthcheck", Route("", internal.healthcheck)),
+        ("PUT", "/_internal/config", Route("", internal.configure)),
+        ("PUT POST", "/_internal/reseed", Route("", internal.reseed)),
+        ("POST", "/_internal/delete_all", Route("", internal.delete_all)),
+        ("GET", "/_internal/faults", Route("", internal.get_faults)),
+        ("POST", "/_internal/faults", Route("", internal.add_fault)),
+        ("DELETE", "/_internal/faults", Route("", internal.clear_faults)),
+        ("GET", "/_internal/requests", Route("", internal.get_requests)),
+        ("DELETE", "/_internal/requests", Route("", internal.clear_requests)),
+        ("GET", "/_internal/stats", Route("", internal.get_stats)),
+    )
+]
+_JSON_ROOTS = re.compile(r"/_internal/|(/download|(/resumable)?/upload|/batch)?/storage/v1(/|\Z)")
+# Ignoring one of these would, for one, store an ACL document as the object's data.
+_XML_SUBRESOURCES = frozenset(
+    (
+        "acl", "billing", "compose", "cors", "encryption", "encryptionConfig", "lifecycle",
+        "location", "logging", "retention", "storageClass", "tagging", "versioning", "versions",
+        "websiteConfig",
+    )
+)  # fmt: skip
+
+
+def resolve(request: Request) -> Route:
+    """Find the route, and fill in the request's bucket and names."""
+    host = request.header("Host").partition(":")[0]
+    suffix = "." + request.controls.public_host.partition(":")[0]
+    if host.endswith(suffix):
+        return _resolve_xml(request, f"/{host.removesuffix(suffix)}{request.path}")
+    if _JSON_ROOTS.match(request.path):
+        return _resolve_json(request)
+    return _resolve_xml(request, request.path)
+
+
+def _resolve_json(request: Request) -> Route:
+    if request.method == "POST":
+        request.method = request.header("X-HTTP-Method-Override").upper() or "POST"
+    for methods, pattern, route in _JSON_ROUTES:
+        if request.method in methods and (found := pattern.fullmatch(request.path)):
+            for attribute, segment in found.groupdict().items():
+                setattr(request, attribute, decode_segment(segment))
+            if route is _STAT and request.query.get("alt") == "media":
+                return _DOWNLOAD
+            return _resolve_upload(request) if route is _UPLOAD else route
+    raise ApiError(404, "Not Found")
+
+
+def _resolve_upload(request: Request) -> Route:
+    if "upload_id" in request.query:
+        handler = resumable.cancel_upload if request.method == "DELETE" else resumable.upload_chunk
+        return Route("upload_chunk", handler, finds_name=True)
+    if request.method != "POST":
+        raise invalid("The request has no upload_id.", reason="required")
+    upload_type = request.query.get("uploadType", "media")
+    if upload_type not in _UPLOAD_TYPES:
+        raise invalid(f"Invalid uploadType: {quoted(upload_type)}", reason="invalidParameter")
+    return _UPLOAD_TYPES[upload_type]
+
+
+def _resolve_xml(request: Request, path: str) -> Route:
+    request.is_xml = True
+    bucket, _, name = path.removeprefix("/").partition("/")
+    request.bucket, request.name = decode_segment(bucket), decode_segment(name)
+    method, query = request.method, request.query
+    if subresources := _XML_SUBRESOURCES.intersection(query):
+        raise unsupported(f"?{min(subresources)} in the XML API")
+    route = None
+    if not name:
+        route = _resolve_xml_bucket(request) if bucket else None
+    elif "uploadId" in query:
+        if method == "PUT" and not _copy_source(request):
+            route = Route("upload_chunk", xml_multipart.upload_part)
+        elif method == "POST":
+            route = Route("compose", xml_multipart.complete_upload)
+        elif method == "DELETE":
+            route = Route("delete", xml_multipart.abort_upload)
+    elif method == "POST" and "uploads" in query:
+        route = Route("start_upload", xml_multipart.start_upload)
+    elif method in ("GET", "HEAD"):
+        route = Route("download" if method == "GET" else "stat", xml_objects.get_object)
+    elif method == "PUT" and (source := _copy_source(request)):
+        request.source_bucket, _, request.source_name = source.partition("/")
+        route = Route("copy", xml_objects.copy_object)
+    elif method == "PUT" and "partNumber" not in query:
+        route = Route("upload", xml_objects.put_object)
+    elif method == "DELETE":
+        route = Route("delete", xml_objects.delete_object)
+    if not route:
+        raise unsupported("this call of the XML API")
+    return route
+
+
+def _resolve_xml_bucket(request: Request) -> Route | None:
+    if request.method == "GET" and "uploads" not in request.query:
+        return Route("list", xml_buckets.list_objects)
+    if request.method == "HEAD":
+        return Route("bucket", xml_buckets.head_bucket)
+    if request.method == "POST" and "delete" in request.query:
+        return Route("batch", xml_buckets.delete_objects)
+    return None
+
+
+def _copy_source(request: Request) -> str:
+    header = request.header("x-goog-copy-source") or request.header("x-amz-copy-source")
+    return decode_segment(header).removeprefix("/")

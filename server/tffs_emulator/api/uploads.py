@@ -1,0 +1,54 @@
+"""The JSON API's uploads that take one request."""
+
+from tffs_emulator.api import receiving
+from tffs_emulator.api.messages import MAX_DOCUMENT_BYTES, OCTETS, Reply, Request
+from tffs_emulator.api.mime import MultipartReader
+from tffs_emulator.api.objects import object_reply
+from tffs_emulator.errors import invalid
+from tffs_emulator.store.checksums import verify
+from tffs_emulator.store.objects import Target
+from tffs_emulator.store.rules import check_object_name, new_object_fields
+from tffs_emulator.values import Json, expect, parse_json
+
+
+def upload_target(request: Request, resource: Json, content_type: str) -> Target:
+    """Where an upload goes. The query overrides the resource, which overrides the data's type."""
+    request.identify(request.query.get("name") or expect(resource.get("name"), str, "name") or "")
+    request.store.buckets.get(request.bucket)
+    check_object_name(request.name)
+    given = resource | {"contentType": resource.get("contentType") or content_type or OCTETS}
+    for key in ("contentEncoding", "kmsKeyName"):
+        if key in request.query:
+            given[key] = request.query[key]
+    return Target(request.bucket, request.name, new_object_fields(given), request.conditions())
+
+
+async def upload_media(request: Request) -> Reply:
+    resource = {"contentEncoding": request.header("Content-Encoding")}
+    target = upload_target(request, resource, request.header("Content-Type"))
+    claims = receiving.header_claims(request)
+    with request.store.blobs.draft(receiving.new_md5(request, claims)) as draft:
+        data = await receiving.receive(receiving.over_network(request, request.body), draft)
+        verify(claims, data.crc, data.md5)
+        return object_reply(request, request.store.objects.write(target, data))
+
+
+async def upload_multipart(request: Request) -> Reply:
+    reader = MultipartReader(request.header("Content-Type"), request.body)
+    if await reader.next_part() is None:
+        raise invalid("A multipart upload needs a metadata part and a data part.")
+    resource = parse_json(await reader.read(MAX_DOCUMENT_BYTES))
+    headers = await reader.next_part()
+    if headers is None:
+        raise invalid("A multipart upload needs a metadata part and a data part.")
+    target = upload_target(request, resource, headers.get("Content-Type", ""))
+    claims = receiving.header_claims(request) + receiving.resource_claims(resource)
+    with request.store.blobs.draft(receiving.new_md5(request, claims)) as draft:
+        data = await receiving.receive(receiving.over_network(request, reader.data()), draft)
+        if await reader.next_part() is not None:
+            trailer = parse_json(await reader.read(MAX_DOCUMENT_BYTES))
+            claims += receiving.resource_claims({"crc32c": trailer.get("crc32c")})
+            if await reader.next_part() is not None:
+                raise invalid("A multipart upload has at most three parts.")
+        verify(claims, data.crc, data.md5)
+        return object_reply(request, request.store.objects.write(target, data))

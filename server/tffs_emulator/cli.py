@@ -1,0 +1,130 @@
+"""The `tffs-emulator` command, with fake-gcs-server's flags."""
+
+import contextlib
+import json
+import logging
+import resource
+import signal
+import time
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from tffs_emulator.emulator import SCHEMES, Emulator
+from tffs_emulator.faults import Fault, fault_from_json
+from tffs_emulator.profiles import PROFILES
+
+_LOG_LEVELS = {
+    "debug": logging.DEBUG,
+    "info": logging.INFO,
+    "warn": logging.WARNING,
+    "warning": logging.WARNING,
+    "error": logging.ERROR,
+}
+_PORT = click.IntRange(0, 65535)
+_FOLDER = click.Path(file_okay=False)
+_FILE = click.Path(exists=True, dir_okay=False)
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
+
+
+def _flag(name: str, help: str, **settings: Any) -> Callable[[Callable[..., None]], Any]:
+    """An option as Go reads it: with one dash or two, or from a FAKE_GCS_ variable."""
+    identifier = name.replace("-", "_")
+    variable = f"FAKE_GCS_{identifier.upper()}"
+    return click.option(f"--{name}", f"-{name}", identifier, envvar=variable, help=help, **settings)
+
+
+def _parse_fault(text: str) -> Fault:
+    try:
+        document = json.loads(text)
+    except (ValueError, RecursionError):
+        document = None
+    if not isinstance(document, dict):
+        raise ValueError('a fault is a JSON object, such as {"kind": "status", "status": 503}')
+    return fault_from_json(document)
+
+
+@click.command(
+    context_settings={"help_option_names": ["--help", "-help", "-h"], "show_default": True}
+)
+@_flag("scheme", "Protocol to serve.", type=click.Choice(SCHEMES), default="https")
+@_flag("host", "Address to listen on.", default="127.0.0.1")
+@_flag("port", "Port to listen on; 0 takes a free one.", type=_PORT, default=4443)
+@_flag("port-http", "Port for HTTP with --scheme both.", type=_PORT, default=8000)
+@_flag("data", "Load each folder in this one as a bucket.", type=_FOLDER)
+@_flag("filesystem-root", "Keep everything here, across restarts.", type=_FOLDER)
+@_flag(
+    "backend",
+    "With memory, --filesystem-root is ignored.",
+    type=click.Choice(["filesystem", "memory"]),
+    default="filesystem",
+)
+@_flag("external-url", "Base of links in replies, in place of the request's Host.")
+@_flag("public-host", "Serve BUCKET.HOST as that bucket.", default="storage.googleapis.com")
+@_flag("location", "Location of new buckets.", default="US-CENTRAL1")
+@_flag("cors-headers", "Allow browsers of any origin, with these headers (comma-separated).")
+@_flag("cert-location", "PEM certificate, in place of a self-signed one.", type=_FILE)
+@_flag("private-key-location", "PEM key of that certificate.", type=_FILE)
+@_flag("log-level", "debug logs each request.", type=click.Choice(_LOG_LEVELS), default="info")
+@_flag("profile", "Network to imitate.", type=click.Choice(PROFILES), default="loopback")
+@_flag("strict-limits", "Allow one write a second to each name.", is_flag=True)
+@_flag("token", "Require this bearer token.")
+@_flag("no-md5", "Compute an upload's MD5 only to check one.", is_flag=True)
+@click.option(
+    "--fault",
+    "-fault",
+    "faults",
+    type=_parse_fault,
+    metavar="JSON",
+    multiple=True,
+    help='Inject a fault, such as {"kind": "cut", "call": "download"}. Repeatable.',
+)
+def main(
+    backend: str,
+    filesystem_root: str | None,
+    cors_headers: str | None,
+    log_level: str,
+    no_md5: bool,
+    faults: tuple[Fault, ...],
+    **settings: Any,
+) -> None:
+    """Emulate Google Cloud Storage. Prints its URL once it is ready."""
+    logger = logging.getLogger("tffs_emulator")
+    logger.addHandler(logging.StreamHandler())
+    logger.setLevel(_LOG_LEVELS[log_level])
+    _raise_open_file_limit()
+    with contextlib.ExitStack() as stack:
+        try:
+            emulator = Emulator(
+                filesystem_root=filesystem_root if backend == "filesystem" else None,
+                cors_headers=None
+                if cors_headers is None
+                else cors_headers.replace(",", " ").split(),
+                md5=not no_md5,
+                **settings,
+            )
+            for fault in faults:
+                emulator.inject(fault)
+            stack.enter_context(emulator)
+        except (ImportError, OSError, ValueError) as error:
+            raise click.ClickException(str(error)) from error
+        for number in _STOP_SIGNALS:
+            # Like Ctrl-C, so that the temporary folder is removed. nohup's choice stands.
+            if signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, signal.default_int_handler)
+        stack.enter_context(contextlib.suppress(KeyboardInterrupt))
+        for url in emulator.urls:
+            click.echo(url)
+            # Container setups written for fake-gcs-server wait for this line.
+            logger.info("server started at %s", url)
+        while True:
+            time.sleep(0.2)  # A signal that lands on another thread does not end a sleep.
+
+
+def _raise_open_file_limit() -> None:
+    """Each transfer takes a socket and a file, and some systems start with a limit of 256."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        wanted = 10_240 if hard == resource.RLIM_INFINITY else min(hard, 65_536)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

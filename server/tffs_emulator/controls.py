@@ -1,0 +1,40 @@
+"""What a test can change and observe while the emulator runs."""
+
+import re
+from collections import deque
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tffs_emulator.faults import FaultPlan
+from tffs_emulator.profiles import Network
+from tffs_emulator.request_log import LOG_LENGTH, RequestRecord
+
+HOST_PATTERN = r"(?:[A-Za-z0-9._-]+|\[[0-9A-Fa-f:.]+\])(?::[0-9]{1,5})?"
+
+
+@dataclass(slots=True)
+class Controls:
+    network: Network
+    strict_limits: bool = False
+    token: str | None = None
+    md5: bool = True
+    data: Path | None = None
+    external_url: str | None = None
+    public_host: str = "storage.googleapis.com"
+    location: str = "US-CENTRAL1"
+    cors_headers: tuple[str, ...] | None = None
+    faults: FaultPlan = field(default_factory=FaultPlan)
+    requests: deque[RequestRecord] = field(default_factory=lambda: deque(maxlen=LOG_LENGTH))
+    soft_deleted_bytes: int = 0
+
+
+def checked_external_url(url: str | None) -> str | None:
+    if url and not re.fullmatch(rf"https?://{HOST_PATTERN}(/[\w./~%-]*)?", url, re.ASCII):
+        raise ValueError(f"the external URL must look like http://host:port, not {url!r}")
+    return url.rstrip("/") if url else None
+
+
+def checked_token(token: str | None) -> str | None:
+    if token is not None and not (isinstance(token, str) and re.fullmatch(r"[!-~]+", token)):
+        raise ValueError("a token must be printable ASCII without spaces")
+    return token

@@ -1,0 +1,51 @@
+"""The store as `Emulator`'s own methods reach it, without HTTP."""
+
+import copy
+import json
+from dataclasses import dataclass
+
+from tffs_emulator.api.buckets import describe_bucket
+from tffs_emulator.api.messages import OCTETS
+from tffs_emulator.api.objects import describe_object
+from tffs_emulator.controls import Controls
+from tffs_emulator.store import Store, rules, seeding
+from tffs_emulator.store.objects import Target
+from tffs_emulator.values import Json, parse_json
+
+
+@dataclass(frozen=True, slots=True)
+class DirectAccess:
+    store: Store
+    controls: Controls
+    origin: str
+
+    def create_bucket(self, resource: Json) -> Json:
+        given = _checked(resource, {"name", "location", *rules.BUCKET_FIELDS})
+        return copy.deepcopy(describe_bucket(self.store.buckets.create(given), self.origin))
+
+    def put(self, bucket: str, name: str, data: bytes | memoryview, resource: Json) -> Json:
+        given = _checked(resource, {"storageClass", "kmsKeyName", *rules.OBJECT_FIELDS})
+        target = Target(bucket, name, rules.new_object_fields({"contentType": OCTETS} | given))
+        stored = seeding.put(self.store, target, [data], md5=self.controls.md5)
+        return describe_object(stored.resource, self.origin)
+
+    def get(self, bucket: str, name: str) -> bytes | None:
+        stored = self.store.objects.find(bucket, name)
+        return b"".join(self.store.blobs.chunks(stored.content, 0, stored.size)) if stored else None
+
+    def stat(self, bucket: str, name: str) -> Json | None:
+        stored = self.store.objects.find(bucket, name)
+        return describe_object(stored.resource, self.origin) if stored else None
+
+    def names(self, bucket: str) -> list[str]:
+        self.store.buckets.get(bucket)
+        return self.store.objects.live_names(bucket)
+
+
+def _checked(resource: Json, writable: set[str]) -> Json:
+    """A private copy of `resource`. Unlike over HTTP, a misspelt field is an error."""
+    if unknown := resource.keys() - writable:
+        raise ValueError(
+            f"unknown field {min(unknown)!r}; choose from {', '.join(sorted(writable))}"
+        )
+    return parse_json(json.dumps(resource).encode())

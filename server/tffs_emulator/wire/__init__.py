@@ -1,0 +1,1 @@
+"""Sockets: the only part of the emulator that knows aiohttp."""
