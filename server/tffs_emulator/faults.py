@@ -74,7 +74,9 @@ def fault_from_json(document: Mapping[str, Any]) -> Fault:
     for key in document:
         if key not in fields:
             raise ValueError(f"a fault has no {key!r}; its fields are {', '.join(fields)}")
-    return Fault(**{"kind": None, **document})
+    if "kind" not in document:
+        raise ValueError(f"a fault needs a kind: one of {', '.join(KINDS)}")
+    return Fault(**document)
 
 
 def _calls_of(fault: Fault) -> tuple[str, ...]:

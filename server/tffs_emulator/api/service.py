@@ -23,7 +23,7 @@ _CHOICES = {"alt": ("json", "media"), "projection": ("full", "noAcl")}
 
 class Service:
     def __init__(self) -> None:
-        self._replays = TTLCache[tuple[str, str, str], Reply, float](maxsize=10_000, ttl=60)
+        self._replays: TTLCache[tuple[str, str, str], Reply] = TTLCache(10_000, ttl=60)
 
     async def answer(self, request: Request, *, in_batch: bool = False) -> Reply:
         try:

@@ -61,7 +61,7 @@ class Objects:
         self._controls = controls
         (newest,) = database.execute("SELECT max(generation) FROM objects").fetchone()
         self._generation: int = newest or 0
-        self._recent = TTLCache[tuple[_Mutation, str, str], bool, float](maxsize=1 << 20, ttl=1.0)
+        self._recent: TTLCache[tuple[_Mutation, str, str], bool] = TTLCache(1 << 20, ttl=1.0)
 
     def find(self, bucket: str, name: str, generation: int | None = None) -> StoredObject | None:
         select = "SELECT resource, content FROM objects"
