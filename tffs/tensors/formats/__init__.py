@@ -1,0 +1,1 @@
+"""One module per format. Each turns index bytes into records, and schedules nothing."""

@@ -1,0 +1,86 @@
+"""`tffs.load` and `tffs.open_checkpoint`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tffs import paths
+from tffs.backends.posix.reader import PosixRandomAccessFile
+from tffs.errors import InvalidArgumentError
+from tffs.storage import get_storage
+from tffs.tensors.checkpoint import Checkpoint
+from tffs.tensors.dtypes import Array
+from tffs.tensors.frameworks import get_framework
+from tffs.tensors.index import Record, Source, Sources
+from tffs.tensors.locating import find_index
+from tffs.tensors.names import Names
+from tffs.tensors.preparation import prepare
+from tffs.tensors.progress import ProgressArgument
+from tffs.tensors.reading import Job, plain_piece
+
+
+def open_checkpoint(
+    url: paths.PathArgument,
+    framework: str = "numpy",
+    *,
+    device: Any = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Checkpoint:
+    """Read the index of a checkpoint in any format: a file, a prefix or a folder."""
+    resolved = paths.resolve(url)
+    chosen = get_framework(resolved, framework, device)
+    sources = Sources(get_storage(storage_options, resolved).backend(resolved))
+    try:
+        return Checkpoint(find_index(sources, resolved), sources, chosen)
+    except BaseException:
+        sources.close()
+        raise
+
+
+def load(
+    url: paths.PathArgument,
+    framework: str = "numpy",
+    *,
+    names: Names = None,
+    device: Any = None,
+    mmap: bool = False,
+    progress: ProgressArgument = False,
+    storage_options: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """Read a checkpoint's tensors, or those that `names` (names or globs) picks.
+
+    `mmap` maps a local file, copy-on-write, in place of reading it, and so verifies nothing.
+    """
+    if mmap and not paths.is_local(resolved := paths.resolve(url)):
+        raise InvalidArgumentError(resolved, "mmap=True needs a local file")
+    with open_checkpoint(url, framework, device=device, storage_options=storage_options) as opened:
+        records = opened._choose(names)
+        if not mmap:
+            return opened._collect([Job(record) for record in records], progress)
+        mapped = _map(records)
+        rest = [Job(record) for record in records if record not in mapped]
+        copied, convert = opened._collect(rest, progress), opened._framework.convert
+        return {
+            record.name: convert(record, mapped[record])
+            if record in mapped
+            else copied[record.name]
+            for record in records
+        }
+
+
+def _map(records: list[Record]) -> dict[Record, Array]:
+    """The tensors that lie in their files just as they must in memory."""
+    prepare((record, piece) for record in records for piece in record.pieces)
+    maps: dict[Source, memoryview] = {}
+    arrays = {}
+    for record in records:
+        piece = plain_piece(record)
+        if piece and piece.size and piece.offset % record.dtype.numpy.alignment == 0:
+            file = piece.source.file
+            assert isinstance(file, PosixRandomAccessFile)
+            if piece.source not in maps:
+                maps[piece.source] = file.memory_map(private=True)
+            data = maps[piece.source][piece.offset : piece.offset + piece.size]
+            arrays[record] = np.frombuffer(data, record.dtype.numpy).reshape(record.shape)
+    return arrays
