@@ -13,7 +13,7 @@ from tffs.tensors.dtypes import STRING, Array, as_bytes
 from tffs.tensors.frameworks import Framework
 from tffs.tensors.index import Index, Record, Sources, quoted
 from tffs.tensors.memory import allocate
-from tffs.tensors.names import Names, choose, listed, matches, unknown_tensor
+from tffs.tensors.names import Names, choose, first_matches, listed, unknown_tensor
 from tffs.tensors.progress import ProgressArgument, reporting
 from tffs.tensors.reading import DEFAULT_MEMORY, Job, in_storage_order, read_one, read_tensors
 from tffs.tensors.selection import select, share_of
@@ -171,9 +171,7 @@ class Checkpoint(Mapping[str, Entry]):
         """
         if not 0 <= rank < world_size:
             raise InvalidArgumentError(self.url, f"there is no rank {rank} among {world_size}")
-        axes: dict[str, int | None] = {}
-        for pattern, axis in split.items():
-            axes = dict.fromkeys(matches(self.url, self._index.records, pattern), axis) | axes
+        axes = first_matches(self.url, self._index.records, split)
         jobs = [Job(record) for record in self._choose(names)]
         for job in jobs:
             name, shape = job.record.name, job.record.shape

@@ -3,12 +3,14 @@
 import fnmatch
 import heapq
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
+from typing import TypeVar
 
 from tffs.errors import InvalidArgumentError, NotFoundError
 from tffs.tensors.index import quoted
 
 Names = str | Iterable[str] | None
+_Value = TypeVar("_Value")
 
 
 class UnknownTensorError(NotFoundError, KeyError):
@@ -21,6 +23,16 @@ def choose(url: str, known: Collection[str], names: Names) -> list[str]:
         return list(known)
     patterns = [names] if isinstance(names, str) else names
     return list(dict.fromkeys(name for each in patterns for name in matches(url, known, each)))
+
+
+def first_matches(
+    url: str, known: Collection[str], rules: Mapping[str, _Value]
+) -> dict[str, _Value]:
+    """For each name that some rule's name or glob matches, the value of the first such rule."""
+    chosen: dict[str, _Value] = {}
+    for pattern, value in rules.items():
+        chosen = dict.fromkeys(matches(url, known, pattern), value) | chosen
+    return chosen
 
 
 def matches(url: str, known: Collection[str], pattern: str) -> list[str]:

@@ -14,7 +14,7 @@ _FOOTER, _TRAILER = 48, 5
 _PLAIN, _SNAPPY = 0, 1
 _BLOCK_SIZE = 256 << 10
 _MASK_DELTA = 0xA282EAD8
-_MAX_KEY = 8192
+MAX_KEY = 8192
 
 
 class Handle(NamedTuple):
@@ -91,8 +91,8 @@ def parse_block(stored: bytes | memoryview) -> Iterator[tuple[bytes, bytes]]:
         size, at = read_varint(block, at)
         if shared > len(key) or at + unshared + size > end:
             raise Malformed("an entry of its table is damaged")
-        if shared + unshared > _MAX_KEY:  # Shared prefixes would make memory grow as a square.
-            raise Malformed(f"a name in it is past the limit of {_MAX_KEY} bytes")
+        if shared + unshared > MAX_KEY:  # Shared prefixes would make memory grow as a square.
+            raise Malformed(f"a name in it is past the limit of {MAX_KEY} bytes")
         key = key[:shared] + block[at : at + unshared]
         at += unshared + size
         yield key, bytes(block[at - size : at])

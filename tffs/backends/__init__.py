@@ -1,0 +1,1 @@
+"""Where bytes live: local disk, Google Cloud Storage, and other fsspec filesystems."""

@@ -1,0 +1,126 @@
+"""Any other fsspec URL, read-only."""
+
+import itertools
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+import fsspec
+
+from tffs import errors, paths
+from tffs.backend import RandomAccessFile, Stat
+from tffs.options import KIB, MIB
+from tffs.ranges import Request
+from tffs.reads import past_end
+from tffs.statuses import from_os_error
+from tffs.tasks import Pool
+
+_pool = Pool(8)
+# Other filesystems often raise these without an errno.
+_BY_BUILTIN: dict[type[Exception], type[errors.StatusError]] = {
+    FileNotFoundError: errors.NotFoundError,
+    PermissionError: errors.PermissionDeniedError,
+    IsADirectoryError: errors.IsDirectoryError,
+    NotADirectoryError: errors.NotDirectoryError,
+    ImportError: errors.UnimplementedError,
+    ValueError: errors.InvalidArgumentError,
+}
+
+
+@contextmanager
+def _as_status(url: str) -> Iterator[None]:
+    try:
+        yield
+    except errors.StatusError:
+        raise
+    except Exception as error:
+        for builtin, kind in _BY_BUILTIN.items():
+            if isinstance(error, builtin):
+                raise kind(url, "" if isinstance(error, OSError) else str(error)) from error
+        if isinstance(error, OSError):
+            raise from_os_error(url, error) from error
+        raise errors.UnknownError(url, f"{type(error).__name__}: {error}") from error
+
+
+def _describe(url: str, info: Mapping[str, Any]) -> Stat:
+    return Stat(url, size=info.get("size") or 0, is_dir=info["type"] == "directory")
+
+
+class _ForeignFile(RandomAccessFile):
+    max_gap = 64 * KIB
+
+    def __init__(self, stat: Stat, filesystem: Any, path: str) -> None:
+        super().__init__(stat)
+        self._filesystem, self._path = filesystem, path
+        self._lock = threading.Lock()
+
+    def fetch(self, request: Request) -> None:
+        with _as_status(self.url):
+            if self._filesystem.async_impl:
+                data = self._cat(request)
+            else:
+                with self._lock:  # Only fsspec's async filesystems are known to be thread-safe.
+                    data = self._cat(request)
+        if len(data) == self.size > request.size:  # A web server ignored the range.
+            data = data[request.start : request.stop]
+        if len(data) != request.size:
+            raise past_end(self, request.start, request.size, len(data))
+        for offset, buffer in request.targets:
+            buffer[:] = data[offset - request.start : offset - request.start + len(buffer)]
+
+    def _cat(self, request: Request) -> memoryview:
+        data = self._filesystem.cat_file(self._path, start=request.start, end=request.stop)
+        return memoryview(data)
+
+    def pool_for(self, request: Request) -> Pool:
+        return _pool
+
+    def request_sizes(self, total: int) -> Iterator[int]:
+        return itertools.repeat(16 * MIB)
+
+
+class ForeignBackend:
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        self._options = options
+
+    def _locate(self, url: str) -> tuple[Any, str]:
+        filesystem, path = fsspec.url_to_fs(url, **self._options)
+        return filesystem, path
+
+    def stat(self, url: str) -> Stat:
+        with _as_status(url):
+            filesystem, path = self._locate(url)
+            return _describe(url, filesystem.info(path))
+
+    def list(
+        self, url: str, *, recursive: bool = False, prefix: str = "", temporaries: bool = False
+    ) -> Iterator[Stat]:
+        if not self.stat(url).is_dir:
+            raise errors.NotDirectoryError(url)
+        with _as_status(url):
+            filesystem, path = self._locate(url)
+            found = filesystem.find(path, None if recursive else 1, withdirs=True, detail=True)
+        for name, info in found.items():
+            relative = name.removeprefix(path.rstrip("/")).strip("/")
+            if relative and relative.startswith(prefix):
+                yield _describe(paths.join(url, relative), info)
+
+    def open_random_access(
+        self, url: str, *, head: int = 0, tail: int = 0, start: int = 0, known: Stat | None = None
+    ) -> RandomAccessFile:
+        stat = known or self.stat(url)
+        if stat.is_dir:
+            raise errors.IsDirectoryError(url)
+        with _as_status(url):
+            return _ForeignFile(stat, *self._locate(url))
+
+    def has_grown(self, old: Stat, new: Stat) -> bool:
+        return new.size >= old.size
+
+    def _refuse(self, subject: Any, *_: Any, **__: Any) -> NoReturn:
+        url = subject if isinstance(subject, str) else getattr(subject, "url", "")
+        raise errors.UnimplementedError(url, "tffs writes only to gs:// URLs and local paths")
+
+    open_writable = open_appendable = create_dir = create_dirs = ensure_parent = _refuse
+    delete_file = delete_moved = delete_dir = copy = rename = concatenate = _refuse

@@ -1,0 +1,188 @@
+"""Single calls to the JSON API: addressing, authorization, and what each reply means."""
+
+import json
+import os
+import re
+import time
+from collections.abc import Callable, Iterator, Mapping
+from email.utils import parsedate_to_datetime
+from typing import Any
+from urllib.parse import quote, urlencode, urlsplit
+
+from tffs import errors, paths
+from tffs.backend import Stat
+from tffs.backends.gcs.auth import Authorizer
+from tffs.backends.gcs.resources import Resource, describe
+from tffs.backends.gcs.retry import RetryPolicy, Transient
+from tffs.backends.gcs.transport import Body, Reply, Transport
+from tffs.counters import Counters
+from tffs.options import Options
+from tffs.statuses import from_http_status
+
+Query = Mapping[str, object]
+
+_CHECKSUM_COMPLAINT = re.compile(r"(crc32c|md5|checksum).*match", re.IGNORECASE)
+_UPLOAD_ID = re.compile(r"upload_id=[^&\s\"']+")
+
+
+class Api:
+    """`send` and `call` make one attempt; the methods that only read also retry."""
+
+    def __init__(self, options: Options, counters: Counters) -> None:
+        self.options, self.counters = options, counters
+        universe = os.environ.get("GOOGLE_CLOUD_UNIVERSE_DOMAIN") or "googleapis.com"
+        self.endpoint = options.endpoint_url or f"https://storage.{universe}"
+        self.retry = RetryPolicy(options.retry_timeout, counters)
+        self.authorizer = Authorizer(options.token, options.idle_timeout)
+        self._transport = Transport(self.endpoint, counters)
+        self._prefix = urlsplit(self.endpoint).path
+        self._last_date = (0.0, "", 0.0)
+
+    def project(self, url: str) -> str:
+        project = self.options.project or os.environ.get("GOOGLE_CLOUD_PROJECT")
+        if not project and self.options.token != "anon":
+            self.retry.run(lambda: self.authorizer.credentials(url))
+            project = self.authorizer.project
+        if not project and not self.options.endpoint_url:
+            raise errors.InvalidArgumentError(url, "set project= or GOOGLE_CLOUD_PROJECT")
+        return project or "tffs"  # An emulator wants a name, and any will do.
+
+    def target(self, url: str, path: str, query: Query | None = None) -> str:
+        parameters = {name: value for name, value in (query or {}).items() if value is not None}
+        if payer := self.options.requester_pays:
+            parameters["userProject"] = self.project(url) if payer is True else payer
+        return f"{self._prefix}{path}?{urlencode(parameters, quote_via=quote)}".removesuffix("?")
+
+    def send(
+        self,
+        url: str,
+        method: str,
+        target: str,
+        *,
+        headers: Mapping[str, str] | None = None,
+        body: Body = (),
+        accept: tuple[int, ...] = (),
+        patience: float | None = None,
+        on_idle: Callable[[], None] | None = None,
+    ) -> Reply:
+        """The reply, if its status is a success or is in `accept`."""
+        renewed = False
+        while True:
+            authorization = self.authorizer.headers(url, method, self.endpoint)
+            all_headers = {"User-Agent": "tffs", **authorization, **(headers or {})}
+            wait, sent_at = patience or self.options.idle_timeout, time.time()
+            reply = self._transport.exchange(url, method, target, all_headers, body, wait, on_idle)
+            self.retry.has_contact = True
+            if 200 <= reply.status < 300 or reply.status in accept:
+                return reply
+            self._last_date = (sent_at, reply.headers.get("Date", ""), time.time())
+            with reply:
+                message = _error_message(reply, authorization)
+            if reply.status != 401 or renewed or not self.authorizer.renew(url, authorization):
+                raise _failure(url, method, reply.status, message)
+            renewed = True
+
+    def call(
+        self,
+        url: str,
+        method: str,
+        path: str,
+        query: Query | None = None,
+        *,
+        document: Resource | None = None,
+        headers: Mapping[str, str] | None = None,
+        body: Body = (),
+        patience: float | None = None,
+    ) -> Resource:
+        """Send and receive JSON."""
+        if document is not None:
+            headers, body = {"Content-Type": "application/json"}, [json.dumps(document).encode()]
+        target, sent_at = self.target(url, path, query), time.time()
+        with self.send(url, method, target, headers=headers, body=body, patience=patience) as reply:
+            self._last_date = (sent_at, reply.headers.get("Date", ""), time.time())
+            return self.read_document(url, reply, may_be_empty=method == "DELETE")
+
+    def read_document(self, url: str, reply: Reply, *, may_be_empty: bool = False) -> Resource:
+        text = reply.read()
+        try:
+            document: Any = {} if may_be_empty else json.loads(text)
+        except ValueError:
+            document = None
+        if not isinstance(document, dict):
+            cause = f"{self.endpoint} did not answer in JSON; is it a GCS endpoint?"
+            raise Transient(errors.DataLossError(url, cause), in_doubt=True)
+        return document
+
+    def server_time(self, local_time: float) -> float:
+        """`local_time` by the server's clock: ours, unless its last Date header rules that out."""
+        sent_at, date, received_at = self._last_date
+        try:
+            second = parsedate_to_datetime(date).timestamp()
+        except ValueError:
+            return local_time
+        return local_time + min(max(0.0, second - received_at), second + 1 - sent_at)
+
+    def stat_once(self, url: str) -> Stat | None:
+        try:
+            return describe(paths.split_gcs(url)[0], self.call(url, "GET", object_path(url)))
+        except errors.NotFoundError:
+            return None
+
+    def stat(self, url: str) -> Stat | None:
+        """The live object of exactly this name, never from a cache."""
+        return self.retry.run(lambda: self.stat_once(url))
+
+    def pages(self, url: str, path: str, query: Query) -> Iterator[Resource]:
+        """Only a missing token ends a listing: a page may be empty and have a successor."""
+        paging = dict(query)
+        while True:
+            page = self.retry.run(lambda: self.call(url, "GET", path, paging))
+            yield page
+            if not (token := page.get("nextPageToken")):
+                return
+            if token == paging.get("pageToken"):
+                raise errors.InternalError(url, "the server repeats a page of the listing")
+            paging["pageToken"] = token
+
+
+def bucket_path(url: str) -> str:
+    return f"/storage/v1/b/{paths.split_gcs(url)[0]}"
+
+
+def object_path(url: str) -> str:
+    return f"{bucket_path(url)}/o/{quoted_name(url)}"
+
+
+def quoted_name(url: str) -> str:
+    name = paths.split_gcs(paths.check_gcs(url))[1]
+    if not name:
+        raise errors.InvalidArgumentError(url, "the URL has no object name")
+    return quote(name, safe="")
+
+
+def _error_message(reply: Reply, authorization: Mapping[str, str]) -> str:
+    try:
+        text = reply.read().decode(errors="replace")
+    except Transient:  # The status has arrived, and it decides.
+        text = ""
+    try:
+        text = str(json.loads(text)["error"]["message"])
+    except (ValueError, KeyError, TypeError):
+        text = re.sub(r"<[^<>]*>", " ", text[:4096])
+    # Servers and proxies may quote the request, and an upload's id is as good as a token.
+    if token := authorization.get("authorization", "").removeprefix("Bearer "):
+        text = text.replace(token, "<token>")
+    text = " ".join(_UPLOAD_ID.sub("upload_id=<id>", text).split())
+    return "".join(c for c in text[:500] if c.isprintable()) or "the server refused the request"
+
+
+def _failure(url: str, method: str, status: int, message: str) -> Exception:
+    if status == 400 and method != "GET" and _CHECKSUM_COMPLAINT.search(message):
+        corrupted = errors.DataLossError(url, f"the upload was corrupted in transit: {message}")
+        return Transient(corrupted, in_doubt=False)
+    if status == 401:
+        message += "; check token= or GOOGLE_APPLICATION_CREDENTIALS"
+    error = from_http_status(url, status, message)
+    if status in (408, 429) or (status >= 500 and status != 501):
+        return Transient(error, in_doubt=status != 429)
+    return error

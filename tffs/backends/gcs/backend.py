@@ -1,0 +1,222 @@
+"""Google Cloud Storage as a backend."""
+
+import errno
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+
+from tffs import errors, paths
+from tffs.backend import ABSENT, Stat, WritableFile, WriteOptions
+from tffs.backends.gcs import buckets, listing, resources
+from tffs.backends.gcs.api import Api, quoted_name
+from tffs.backends.gcs.append_queue import AppendQueues
+from tffs.backends.gcs.ledger import ledger_of
+from tffs.backends.gcs.mutations import Mutations
+from tffs.backends.gcs.parts import Parts
+from tffs.backends.gcs.reader import Downloads, GcsRandomAccessFile
+from tffs.backends.gcs.retry import Attempts, Transient
+from tffs.backends.gcs.upload import Uploads
+from tffs.backends.gcs.writer import GcsWritableFile
+from tffs.budget import MemoryBudget
+from tffs.cache.expiring import ExpiringLRUCache
+from tffs.counters import Counters
+from tffs.options import Options
+from tffs.tasks import run_each
+
+
+class GcsBackend:
+    def __init__(
+        self,
+        options: Options,
+        counters: Counters,
+        budget: MemoryBudget,
+        on_change: Callable[[str], None],
+    ) -> None:
+        self.api = Api(options, counters)
+        self._on_change = on_change
+        self._mutations = Mutations(self.api, self.invalidate)
+        self._downloads = Downloads(self.api)
+        self._uploads = Uploads(self._mutations, budget)
+        self._appends = AppendQueues(self._uploads, self._downloads)
+        age, count = options.stat_cache_max_age, options.stat_cache_max_entries
+        self._stats: ExpiringLRUCache[Stat] = ExpiringLRUCache(age, count, counters)
+        self._listings: ExpiringLRUCache[tuple[Stat, ...]] = ExpiringLRUCache(age, count, counters)
+
+    def invalidate(self, url: str) -> None:
+        """Forget what is cached of an object, and of the folders that it makes exist."""
+        self._on_change(url)
+        while self._stats.enabled and url.startswith(paths.GCS):
+            self._stats.delete(url)
+            self._listings.delete((url, False))
+            self._listings.delete((url, True))
+            url = url.rpartition("/")[0]
+
+    def invalidate_all(self) -> None:
+        self._stats.clear()
+        self._listings.clear()
+
+    def stat(self, url: str) -> Stat:
+        return self._stats.lookup_or_compute(url, lambda: self._stat(url))
+
+    def _stat(self, url: str) -> Stat:
+        found = self.api.stat(url) if paths.split_gcs(url)[1] else None
+        if found := found or listing.stat_folder(self.api, url):
+            return found
+        raise errors.NotFoundError(url)
+
+    def list(
+        self, url: str, *, recursive: bool = False, prefix: str = "", temporaries: bool = False
+    ) -> Iterator[Stat]:
+        found = listing.list_folder(self.api, url, recursive, prefix)
+        if temporaries:
+            return found
+        visible = (entry for entry in found if not paths.is_temporary(entry.url))
+        if prefix or not self._listings.enabled:
+            return visible
+        return iter(self._listings.lookup_or_compute((url, recursive), lambda: tuple(visible)))
+
+    def open_random_access(
+        self, url: str, *, head: int = 0, tail: int = 0, start: int = 0, known: Stat | None = None
+    ) -> GcsRandomAccessFile:
+        quoted_name(url)
+        spans = [(start, start + head)] * bool(head) + [(-tail, None)] * bool(tail)
+        if spans and not known and not self._stats.enabled:
+            with suppress(errors.OutOfRangeError):  # It is empty, or ends before `start`.
+                file, *others = run_each(lambda span: self._downloads.probe(url, *span), spans)
+                for other in others:
+                    if other.stat.version == file.stat.version:
+                        file.held = other.held | file.held
+                return file
+        stat = known or self._stats.lookup_or_compute(url, lambda: self._stat_object(url))
+        if stat.is_dir:
+            raise errors.IsDirectoryError(url)
+        return GcsRandomAccessFile(self._downloads, stat)
+
+    def _stat_object(self, url: str) -> Stat:
+        if found := self.api.stat(url):
+            return found
+        raise errors.NotFoundError(url)
+
+    def has_grown(self, old: Stat, new: Stat) -> bool:
+        """Whether `new` starts with all the bytes of `old`."""
+        return GcsRandomAccessFile(self._downloads, old).is_start_of(new, any_writer=True)
+
+    def open_writable(self, url: str, options: WriteOptions | None = None) -> WritableFile:
+        quoted_name(url)
+        options = options or WriteOptions()
+        resource = resources.from_options(url, options)
+        return GcsWritableFile(self._uploads, self._downloads, url, resource, options.if_version)
+
+    def open_appendable(self, url: str, options: WriteOptions | None = None) -> WritableFile:
+        return self._appends.open(url, resources.from_options(url, options or WriteOptions()))
+
+    def create_dir(self, url: str) -> None:
+        """A bucket is never created here."""
+        if not self._create_marker(url) or not paths.split_gcs(url)[1]:
+            raise errors.AlreadyExistsError(url)
+
+    def create_dirs(self, url: str) -> None:
+        try:
+            self._create_marker(url)
+        except errors.AlreadyExistsError:
+            raise errors.NotDirectoryError(url, "a file is in the way") from None
+
+    def _create_marker(self, url: str) -> bool:
+        """False if the folder exists; AlreadyExistsError if a file does."""
+        if listing.stat_folder(self.api, url):
+            return False
+        if not paths.split_gcs(url)[1]:
+            raise errors.NotFoundError(url, "no such bucket")
+        if self.api.stat(url):
+            raise errors.AlreadyExistsError(url)
+        try:
+            self._mutations.upload(url + "/", [], {}, ABSENT)
+        except errors.AlreadyExistsError:
+            return False
+        return True
+
+    def ensure_parent(self, url: str) -> None:
+        """An object's name implies its folders."""
+
+    def delete_file(self, url: str, known: Stat | None = None) -> None:
+        quoted_name(url)
+        doomed = known or self._stat(url)
+        if doomed.is_dir:
+            raise errors.IsDirectoryError(url)
+        attempts = Attempts(self.api.retry)
+        while not self._mutations.delete(url, doomed.version):
+            # Whatever replaced it is someone's newer write. Only appended to, it is the same file.
+            now = self.api.stat(url)
+            if now is None or ledger_of(now).lineage != ledger_of(doomed).lineage:
+                return
+            busy = errors.AbortedError(url, "it keeps being appended to")
+            attempts.pause_after(Transient(busy, in_doubt=False), longest=0)
+            doomed = now
+
+    def delete_dir(self, url: str, known: Stat | None = None) -> None:
+        """A folder with no objects is no error, since it vanished with its last one."""
+        prefix = paths.split_gcs(url + "/")[1]
+        if known:
+            if known.version and prefix:
+                self._mutations.delete(url + "/", known.version)
+            return
+        found = listing.first_objects(self.api, url, 2)
+        if any(resource["name"] != prefix for resource in found):
+            raise errors.FailedPreconditionError(url, errno=errno.ENOTEMPTY)
+        if not prefix:
+            buckets.delete_bucket(self.api, url)
+            self.invalidate(url)
+        elif found:
+            self._mutations.delete(url + "/", str(found[0]["generation"]))
+        elif self.api.stat(url):
+            raise errors.NotDirectoryError(url)
+
+    def copy(self, source: Stat, target: str, *, overwrite: bool = True) -> None:
+        if source.url == target and overwrite:
+            raise errors.InvalidArgumentError(target, "it is the same file as the source")
+        self._following(source, lambda stat: self._copy(stat, target, overwrite))
+
+    def _copy(self, source: Stat, target: str, overwrite: bool) -> Stat:
+        self._mutations.copy(source, target, None if overwrite else ABSENT)
+        return source
+
+    def rename(self, source: Stat, target: str, *, overwrite: bool = True) -> None:
+        if source.url == target:
+            if not overwrite:
+                raise errors.AlreadyExistsError(target)
+            return
+        if paths.split_gcs(source.url)[0] == paths.split_gcs(target)[0]:
+            condition = None if overwrite else ABSENT
+            # Some emulators have no move call. Its refusal changed nothing, so a copy can follow.
+            with suppress(errors.NotFoundError, errors.InvalidArgumentError, errors.InternalError):
+                self._following(source, lambda stat: self._mutations.move(stat, target, condition))
+                return
+        self.delete_moved(self._following(source, lambda it: self._copy(it, target, overwrite)))
+
+    def delete_moved(self, source: Stat) -> None:
+        """Delete exactly the version that was copied, lest bytes appended since be lost."""
+        if not self._mutations.delete(source.url, source.version) and self.api.stat(source.url):
+            raise errors.AbortedError(source.url, "it changed after it was copied, so it was kept")
+
+    def _following(self, source: Stat, action: Callable[[Stat], Stat]) -> Stat:
+        """Act on a pinned source, and again on its successor if it changed first."""
+        attempts = Attempts(self.api.retry)
+        while True:
+            try:
+                return action(source)
+            except (FileNotFoundError, FileExistsError, errors.FailedPreconditionError):
+                now = self._stat_object(source.url)
+                if now.version == source.version:
+                    raise
+            busy = errors.AbortedError(source.url, "it keeps changing")
+            attempts.pause_after(Transient(busy, in_doubt=False), longest=0)
+            source = now
+
+    def concatenate(self, sources: Sequence[Stat], target: str, options: WriteOptions) -> None:
+        resource = resources.from_options(target, options)
+        if not options.content_type and (first := sources[0].details.get("contentType")):
+            resource["contentType"] = first
+        parts = Parts(self._mutations, target, resources.placement(sources[0].details) | resource)
+        try:
+            parts.join(sources, options.if_version, consume=False)
+        finally:
+            parts.discard()

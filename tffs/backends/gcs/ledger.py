@@ -1,0 +1,68 @@
+"""The metadata key that says which write began an object, and whose appends it holds.
+
+It is written by the same request as the bytes, so it settles what a lost reply left in doubt.
+The format is in docs/architecture.md.
+"""
+
+import json
+import os
+from dataclasses import dataclass, field
+
+from tffs.backend import Stat
+from tffs.backends.gcs.resources import Resource
+
+KEY = "tffs-ledger"
+_VERSION = 1
+_MOST_WRITERS = 48  # Keeps it near 1 KiB of the 8 KiB that an object's metadata may have.
+
+
+def new_id() -> str:
+    return os.urandom(8).hex()
+
+
+@dataclass(frozen=True, slots=True)
+class Ledger:
+    lineage: str
+    """Stays the same while the object only grows."""
+    size: int | None = None
+    crc32c: int | None = None
+    commit: int = 0
+    """The number of appends so far."""
+    floor: int = 0
+    """Appends up to this number may be missing from `writers`."""
+    writers: dict[str, int] = field(default_factory=dict)
+    """The number of each recent writer's last append, oldest first."""
+
+    def after_append(self, writer: str, size: int, crc32c: int) -> "Ledger":
+        writers = {name: number for name, number in self.writers.items() if name != writer}
+        writers[writer], floor = self.commit + 1, self.floor
+        if len(writers) > _MOST_WRITERS:
+            floor = writers.pop(next(iter(writers)))
+        return Ledger(self.lineage, size, crc32c, self.commit + 1, floor, writers)
+
+    def stamp(self, resource: Resource) -> Resource:
+        """`resource`, with this ledger among its metadata."""
+        document = {
+            "v": _VERSION,
+            "lineage": self.lineage,
+            "size": self.size,
+            "crc32c": self.crc32c,
+            "commit": self.commit,
+            "floor": self.floor,
+            "writers": self.writers,
+        }
+        text = json.dumps(document, separators=(",", ":"))
+        return resource | {"metadata": {**resource.get("metadata", {}), KEY: text}}
+
+
+def ledger_of(stat: Stat) -> Ledger:
+    """The object's ledger, or a new one if another program has written the object since."""
+    try:
+        found = json.loads(stat.details["metadata"][KEY])
+        if (found["v"], found["size"], found["crc32c"]) == (_VERSION, stat.size, stat.crc32c):
+            writers = {name: int(number) for name, number in found["writers"].items()}
+            commit, floor = int(found["commit"]), int(found["floor"])
+            return Ledger(str(found["lineage"]), stat.size, stat.crc32c, commit, floor, writers)
+    except (KeyError, TypeError, ValueError, AttributeError):
+        pass
+    return Ledger(stat.version, stat.size, stat.crc32c)

@@ -1,0 +1,186 @@
+"""The local disk as a backend."""
+
+import errno
+import os
+import stat
+from collections.abc import Iterator, Sequence
+
+from tffs import paths
+from tffs.backend import ABSENT, Stat, WritableFile, WriteOptions, version_mismatch
+from tffs.backends.posix import descriptors
+from tffs.backends.posix.appender import PosixAppendableFile
+from tffs.backends.posix.reader import PosixRandomAccessFile
+from tffs.backends.posix.stats import describe
+from tffs.backends.posix.writer import PosixWritableFile
+from tffs.errors import AbortedError, InvalidArgumentError, IsDirectoryError, NotDirectoryError
+from tffs.statuses import os_errors
+
+
+class PosixBackend:
+    def stat(self, url: str) -> Stat:
+        with os_errors(url):
+            found = os.lstat(url)
+            if stat.S_ISLNK(found.st_mode):
+                return describe(url, os.stat(url), is_link=True)
+            return describe(url, found)
+
+    def stat_entry(self, url: str) -> Stat:
+        """As `stat`, but a link that leads nowhere is a file."""
+        try:
+            return self.stat(url)
+        except OSError:
+            if not os.path.islink(url):
+                raise
+            return describe(url, os.lstat(url), is_link=True)
+
+    def list(
+        self, url: str, *, recursive: bool = False, prefix: str = "", temporaries: bool = False
+    ) -> Iterator[Stat]:
+        folders = [url]
+        while folders:
+            folder = folders.pop()
+            try:
+                with os_errors(folder):
+                    names = os.listdir(folder)
+            except FileNotFoundError:
+                if folder == url:
+                    raise
+                continue
+            for name in names:
+                if folder == url and not name.startswith(prefix):
+                    continue
+                if not temporaries and paths.is_temporary("/" + name):
+                    continue
+                try:
+                    entry = self.stat_entry(paths.join(folder, name))
+                except FileNotFoundError:  # Deleted since the folder was read.
+                    continue
+                yield entry
+                if recursive and entry.is_dir and not entry.is_link:
+                    folders.append(entry.url)
+
+    def open_random_access(
+        self, url: str, *, head: int = 0, tail: int = 0, start: int = 0, known: Stat | None = None
+    ) -> PosixRandomAccessFile:
+        return PosixRandomAccessFile(url)
+
+    def has_grown(self, old: Stat, new: Stat) -> bool:
+        return bool(old.details["ino"] == new.details["ino"]) and new.size >= old.size
+
+    def open_writable(self, url: str, options: WriteOptions | None = None) -> WritableFile:
+        return self._open_writable(url, options.if_version if options else None, 0o666)
+
+    def _open_writable(self, url: str, if_version: str | None, mode: int) -> WritableFile:
+        if os.path.isdir(url):
+            raise IsDirectoryError(url)
+        # /dev/stdout may lead to a regular file, which must not be replaced under its writer.
+        is_stream = url.startswith(("/dev/std", "/dev/fd/", "/proc/"))
+        if if_version is None and os.path.exists(url) and (is_stream or not os.path.isfile(url)):
+            return PosixAppendableFile(url)
+        return PosixWritableFile(url, if_version, mode)
+
+    def open_for_update(self, url: str) -> WritableFile:
+        """Begin new content as a copy of the old, positioned at its start."""
+        with PosixRandomAccessFile(url) as old:
+            writer = PosixWritableFile(url)
+            writer.copy_from(url, old.fileno(), old.size)
+        writer.editable().seek(0)
+        return writer
+
+    def open_appendable(self, url: str, options: WriteOptions | None = None) -> WritableFile:
+        return PosixAppendableFile(url)
+
+    def create_dir(self, url: str) -> None:
+        with os_errors(url):
+            os.mkdir(url)
+
+    def create_dirs(self, url: str) -> None:
+        with os_errors(url):
+            try:
+                os.makedirs(url, exist_ok=True)
+            except FileExistsError as error:
+                raise NotDirectoryError(url, "a file is in the way") from error
+
+    def ensure_parent(self, url: str) -> None:
+        self.create_dirs(paths.parent(url))
+
+    def delete_file(self, url: str, known: Stat | None = None) -> None:
+        if os.path.isdir(url) and not os.path.islink(url):  # macOS would say EPERM.
+            raise IsDirectoryError(url)
+        with os_errors(url):
+            os.unlink(url)
+
+    def delete_moved(self, source: Stat) -> None:
+        if not source.is_link and self.stat(source.url).version != source.version:
+            raise AbortedError(source.url, "it changed after it was copied, so it was kept")
+        self.delete_file(source.url)
+
+    def delete_dir(self, url: str, known: Stat | None = None) -> None:
+        try:
+            with os_errors(url):
+                os.rmdir(url)
+        except OSError as error:
+            if not (known and error.errno in (errno.ENOENT, errno.ENOTEMPTY)):
+                raise
+
+    def copy(self, source: Stat, target: str, *, overwrite: bool = True) -> None:
+        if os.path.exists(target) and os.path.samefile(source.url, target):
+            if not overwrite:
+                raise version_mismatch(target, ABSENT)
+            raise InvalidArgumentError(target, f"it is the same file as {source.url}")
+        mode = source.details["mode"] & 0o777
+        self._join([source], target, None if overwrite else ABSENT, mode)
+
+    def concatenate(self, sources: Sequence[Stat], target: str, options: WriteOptions) -> None:
+        self._join(sources, target, options.if_version, 0o666)
+
+    def _join(self, sources: Sequence[Stat], target: str, if_version: str | None, mode: int) -> None:
+        with self._open_writable(target, if_version, mode) as writer:
+            for source in sources:
+                with PosixRandomAccessFile(source.url) as file:
+                    if isinstance(writer, PosixWritableFile) and file.size:
+                        writer.copy_from(file.url, file.fileno(), file.size)
+                        continue
+                # Devices, pipes and /proc have no size to go by.
+                with os_errors(source.url), open(source.url, "rb") as stream:
+                    while data := stream.read(1 << 20):
+                        writer.write(data)
+
+    def rename(self, source: Stat, target: str, *, overwrite: bool = True) -> None:
+        """Also moves a folder, but only within one mount."""
+        if not source.is_dir and os.path.isdir(target) and not os.path.islink(target):
+            raise IsDirectoryError(target)
+        if source.is_link and source.url != target and os.path.realpath(source.url) == target:
+            raise InvalidArgumentError(target, f"it is the file that the link {source.url} names")
+        try:
+            with os_errors(target):
+                if overwrite:
+                    os.replace(source.url, target)
+                elif os.path.lexists(target):
+                    raise version_mismatch(target, ABSENT)
+                elif source.is_dir and not source.is_link:
+                    os.rename(source.url, target)
+                else:
+                    descriptors.rename_exclusively(source.url, target)
+                descriptors.make_entry_durable(target)
+        except OSError as error:
+            if error.errno != errno.EXDEV or (source.is_dir and not source.is_link):
+                raise
+            self._move_across_mounts(source, target, overwrite)
+
+    def _move_across_mounts(self, source: Stat, target: str, overwrite: bool) -> None:
+        if source.is_link:
+            self.copy_link(source, target)
+        else:
+            self.copy(source, target, overwrite=overwrite)
+        self.delete_moved(source)
+
+    def copy_link(self, source: Stat, target: str) -> None:
+        draft = paths.temporary_beside(target)
+        with os_errors(target):
+            os.symlink(os.readlink(source.url), draft)
+            try:
+                os.replace(draft, target)
+            except OSError:
+                os.unlink(draft)
+                raise

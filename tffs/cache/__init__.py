@@ -1,0 +1,1 @@
+"""Caches. They know nothing of any backend."""

@@ -1,0 +1,26 @@
+"""What the commands print."""
+
+import sys
+from typing import TYPE_CHECKING, NoReturn
+
+if TYPE_CHECKING:
+    from tqdm import tqdm
+
+
+def printable(text: str) -> str:
+    """`text` with control characters escaped, so that a name cannot command the terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def progress_bar(description: str, total: int | None = None) -> "tqdm[NoReturn]":
+    """A bar that counts bytes, and is silent unless standard error is a terminal."""
+    from tqdm import tqdm
+
+    return tqdm(
+        desc=printable(description),
+        total=total,
+        unit="B",
+        unit_scale=True,
+        leave=False,
+        disable=not sys.stderr.isatty(),
+    )

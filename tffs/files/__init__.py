@@ -1,0 +1,1 @@
+"""Python file objects over the backends' files."""

@@ -1,0 +1,142 @@
+"""Every setting, checked once."""
+
+import difflib
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+from urllib.parse import urlsplit
+
+from tffs.errors import InvalidArgumentError
+
+KIB, MIB = 1 << 10, 1 << 20
+_TIB = 1 << 40
+_YEAR = 365 * 24 * 3600
+
+# Option: (whether it must be whole, least, most).
+_LIMITS: dict[str, tuple[bool, float, float]] = {
+    "retry_timeout": (False, 0, _YEAR),
+    "idle_timeout": (False, 0.01, 3600),
+    "concurrency": (True, 1, 1024),
+    "buffer_memory": (True, 0, _TIB),
+    "cache_block_size": (True, 0, 1024 * MIB),
+    "cache_max_size": (True, 0, _TIB),
+    "cache_max_staleness": (False, 0, _YEAR),
+    "stat_cache_max_age": (False, 0, _YEAR),
+    "stat_cache_max_entries": (True, 0, 10**9),
+}
+# TensorFlow's variable: (option, unit).
+_NUMERIC_VARIABLES = {
+    "GCS_READ_CACHE_BLOCK_SIZE_MB": ("cache_block_size", MIB),
+    "GCS_READ_CACHE_MAX_SIZE_MB": ("cache_max_size", MIB),
+    "GCS_READ_CACHE_MAX_STALENESS": ("cache_max_staleness", 1),
+    "GCS_STAT_CACHE_MAX_AGE": ("stat_cache_max_age", 1),
+    "GCS_STAT_CACHE_MAX_ENTRIES": ("stat_cache_max_entries", 1),
+}
+VARIABLES = (*_NUMERIC_VARIABLES, "GCS_APPEND_MODE", "STORAGE_EMULATOR_HOST")
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    """The settings that `storage_options` and the filesystem take; see docs/configuration.md."""
+
+    endpoint_url: str | None = None
+    token: Any = field(default=None, repr=False)
+    project: str | None = None
+    requester_pays: bool | str = False
+    retry_timeout: float = 120.0
+    idle_timeout: float = 10.0
+    concurrency: int = 32
+    buffer_memory: int = 256 * MIB
+    append_mode: str = "compose"
+    append_close_waits: bool = True
+    append_keeps_generations: bool = False
+    cache_block_size: int = 128 * KIB
+    cache_max_size: int = 64 * MIB
+    cache_max_staleness: float = 0.0
+    stat_cache_max_age: float = 0.0
+    stat_cache_max_entries: int = 1024
+
+    def __post_init__(self) -> None:
+        for name in _LIMITS:
+            _check_number(name, name, getattr(self, name))
+        _check_append_mode("append_mode", self.append_mode)
+        for name in ("append_close_waits", "append_keeps_generations"):
+            if not isinstance(getattr(self, name), bool):
+                raise InvalidArgumentError(name, "must be True or False")
+        if not isinstance(self.project, str | None):
+            raise InvalidArgumentError("project", "must be a project's name")
+        if not isinstance(self.requester_pays, bool | str):
+            raise InvalidArgumentError("requester_pays", "must be True, False or a project's name")
+        if self.endpoint_url is not None:
+            object.__setattr__(self, "endpoint_url", _endpoint("endpoint_url", self.endpoint_url))
+        # Options are a dictionary key, so the token must be hashable.
+        if isinstance(self.token, Mapping):
+            object.__setattr__(self, "token", json.dumps(dict(self.token), sort_keys=True))
+        elif isinstance(self.token, os.PathLike):
+            object.__setattr__(self, "token", os.fspath(self.token))
+        elif not (isinstance(self.token, str | None) or hasattr(self.token, "before_request")):
+            raise InvalidArgumentError(
+                "token", "must be 'anon', a key file, its content or google-auth credentials"
+            )
+
+
+OPTION_NAMES = tuple(option.name for option in fields(Options))
+
+
+def read_options(given: Mapping[str, Any] | None) -> Options:
+    """The user's options over the environment's. None stands for an option left out."""
+    for name in given or {}:
+        if name not in OPTION_NAMES:
+            near = difflib.get_close_matches(str(name), OPTION_NAMES, 1)
+            hint = f"did you mean {near[0]}?" if near else f"there are {', '.join(OPTION_NAMES)}"
+            raise InvalidArgumentError(str(name), f"unknown option; {hint}")
+    chosen = {name: value for name, value in (given or {}).items() if value is not None}
+    return Options(**_from_environment() | chosen)
+
+
+def _from_environment() -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for variable, (name, unit) in _NUMERIC_VARIABLES.items():
+        if text := os.environ.get(variable, "").strip():
+            try:
+                value = float(text) * unit
+            except ValueError:
+                raise InvalidArgumentError(variable, f"{text!r} is not a number") from None
+            found[name] = int(value) if value.is_integer() else value
+            _check_number(f"{variable}={text}", name, found[name])
+    if mode := os.environ.get("GCS_APPEND_MODE", "").strip().lower():
+        found["append_mode"] = _check_append_mode("GCS_APPEND_MODE", mode)
+    if (host := os.environ.get("STORAGE_EMULATOR_HOST", "").strip()) not in ("", "default"):
+        found |= {"endpoint_url": _endpoint("STORAGE_EMULATOR_HOST", host), "token": "anon"}
+    return found
+
+
+def _check_number(label: str, name: str, value: object) -> None:
+    whole, least, most = _LIMITS[name]
+    is_number = isinstance(value, int if whole else int | float) and not isinstance(value, bool)
+    if not (is_number and least <= value <= most):  # type: ignore[operator]
+        kind = "a whole number" if whole else "a number of seconds"
+        raise InvalidArgumentError(label, f"must be {kind} from {least} to {most}, not {value!r}")
+
+
+def _check_append_mode(label: str, mode: str) -> str:
+    if mode not in ("compose", "reupload"):
+        raise InvalidArgumentError(label, f"must be 'compose' or 'reupload', not {mode!r}")
+    return mode
+
+
+def _endpoint(label: str, value: object) -> str:
+    """`scheme://host[:port][/prefix]`, from any of the forms that other clients accept."""
+    text = str(value).strip()
+    try:
+        parts = urlsplit(text if "://" in text else f"http://{text}")
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        valid = False
+    if "@" in text:
+        raise InvalidArgumentError(label, "must not hold a user name or password")
+    if not valid or not text.isprintable() or " " in text:
+        raise InvalidArgumentError(label, f"{text!r} is not a URL like http://127.0.0.1:4443")
+    return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/').removesuffix('/storage/v1')}"

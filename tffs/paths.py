@@ -1,0 +1,142 @@
+"""URLs in the one form that backends take: `gs://bucket/key`, `/absolute/path`, or foreign."""
+
+import os
+import re
+
+from tffs.errors import InvalidArgumentError
+
+GCS = "gs://"
+TEMPORARY_PREFIX = ".tffs-tmp-"
+
+PathArgument = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+
+_SCHEME = re.compile(r"(?:[A-Za-z][\w+.-]*::)*([A-Za-z][\w+.-]*)://")
+_MISTYPED_SCHEME = re.compile(r"(gs|gcs|tffs):/(?!/)", re.IGNORECASE)
+_BUCKET = re.compile(r"[a-z0-9][a-z0-9._-]{0,221}")
+_TEMPORARY = re.compile(re.escape(TEMPORARY_PREFIX) + "[0-9a-f]{32}")
+_MAX_KEY_BYTES = 1024
+
+
+def text_of(url: PathArgument) -> str:
+    if isinstance(url, str | bytes | os.PathLike):
+        return os.fsdecode(url)
+    if hasattr(url, "protocol"):  # A remote UPath is not os.PathLike.
+        return str(url)
+    raise InvalidArgumentError(repr(url), f"expected a path or URL, not {type(url).__name__}")
+
+
+def resolve(url: PathArgument) -> str:
+    """Check a user's path or URL and put it in the backends' form, without trailing slashes."""
+    text = text_of(url)
+    if not text:
+        raise InvalidArgumentError("''", "the path is empty")
+    if "\0" in text:
+        raise InvalidArgumentError(repr(text), "a path cannot hold a NUL character")
+    if _MISTYPED_SCHEME.match(text):
+        raise InvalidArgumentError(
+            text, "a URL needs two slashes after its scheme (pathlib.Path drops one)"
+        )
+    found = _SCHEME.match(text)
+    if not found:
+        return _absolute(text)
+    scheme, rest = found[0].removesuffix("://").lower(), text[found.end() :]
+    if scheme == "file":
+        if not rest.removeprefix("localhost").startswith("/"):
+            raise InvalidArgumentError(text, "a file URL is file:///absolute/path")
+        return _absolute(rest.removeprefix("localhost"))
+    if scheme == "tffs" and rest.startswith("/"):
+        return _absolute(rest)
+    if scheme in ("gs", "gcs", "tffs"):
+        return check_gcs(GCS + rest.rstrip("/"), shown=text)
+    return text if text.endswith("://") else text.removesuffix("/")
+
+
+def _absolute(path: str) -> str:
+    # ".." is left to the operating system: dropping it by text is wrong after a symlink.
+    whole = path if path.startswith("/") else f"{os.getcwd()}/{path}"
+    return "/" + "/".join(part for part in whole.split("/") if part not in ("", "."))
+
+
+def check_gcs(url: str, shown: str = "") -> str:
+    """Return `url` if GCS allows its bucket and object name."""
+    bucket, key = split_gcs(url)
+    if problem := _bucket_problem(bucket) or _key_problem(key):
+        shown = shown or url
+        raise InvalidArgumentError(shown if shown.isprintable() else ascii(shown), problem)
+    return url
+
+
+def _bucket_problem(bucket: str) -> str:
+    if not bucket:
+        return "the URL has no bucket name"
+    if not _BUCKET.fullmatch(bucket):
+        return f"{bucket!r} is not a bucket name (lower-case letters, digits, '-', '_' and '.')"
+    return ""
+
+
+def _key_problem(key: str) -> str:
+    try:
+        size = len(key.encode())
+    except UnicodeEncodeError:
+        return "an object name must be valid Unicode"
+    if size > _MAX_KEY_BYTES:
+        return f"an object name has at most {_MAX_KEY_BYTES} bytes, and this has {size}"
+    if "\r" in key or "\n" in key:
+        return "an object name cannot hold a line break"
+    if key in (".", "..") or key.startswith(".well-known/acme-challenge/"):
+        return "GCS reserves this object name"
+    return ""
+
+
+def is_local(url: str) -> bool:
+    return url.startswith("/")
+
+
+def is_gcs(url: str) -> bool:
+    return url.startswith(GCS)
+
+
+def split_gcs(url: str) -> tuple[str, str]:
+    """The bucket and the object name, which is empty for the bucket itself."""
+    bucket, _, key = url[len(GCS) :].partition("/")
+    return bucket, key
+
+
+def join(folder: str, name: str) -> str:
+    head, chain = _split_chain(folder)
+    return f"{head}{name}{chain}" if head == "/" or head.endswith("://") else f"{head}/{name}{chain}"
+
+
+def parent(url: str) -> str:
+    """The folder that holds `url`. A bucket and the local root are their own parents."""
+    head, chain = _split_chain(url)
+    if is_local(head):
+        return head.rpartition("/")[0] or "/"
+    scheme, separator, rest = head.partition("://")
+    if "/" not in rest and is_gcs(url):
+        return url
+    return f"{scheme}{separator}{rest.rpartition('/')[0]}{chain}"
+
+
+def basename(url: str) -> str:
+    return _split_chain(url)[0].rpartition("/")[2]
+
+
+def _split_chain(url: str) -> tuple[str, str]:
+    """Split `zip://member::gs://archive` after the path that names the file."""
+    if is_local(url) or is_gcs(url) or (at := url.find("::", url.find("://"))) < 0:
+        return url, ""
+    return url[:at], url[at:]
+
+
+def is_within(url: str, folder: str) -> bool:
+    return url == folder or url.startswith(join(folder, ""))
+
+
+def temporary_beside(url: str) -> str:
+    """A fresh hidden name in the same folder, since permissions are often given per prefix."""
+    return join(parent(url), TEMPORARY_PREFIX + os.urandom(16).hex())
+
+
+def is_temporary(url: str) -> bool:
+    return TEMPORARY_PREFIX in url and bool(_TEMPORARY.fullmatch(basename(url)))
