@@ -2,6 +2,7 @@
 services:
   gcs:
     image: tffs-emulator
+    pull_policy: build
     build:
       context: .
       dockerfile: server/Dockerfile

@@ -18,6 +18,8 @@ WORKDIR /
 
 # Variables, so that they outlast a replaced entry point and any flag overrides them.
 ENV FAKE_GCS_HOST=0.0.0.0 FAKE_GCS_FILESYSTEM_ROOT=/storage
+# For the health check. /dev/shm is writable even when the root filesystem is not.
+ENV TFFS_EMULATOR_URL_FILE=/dev/shm/tffs-emulator.url
 VOLUME /storage
 EXPOSE 4443
 HEALTHCHECK --interval=5s --timeout=5s --start-period=30s CMD ["python", "-m", "tffs_emulator.healthcheck"]

@@ -13,6 +13,7 @@ import click
 
 from tffs_emulator.emulator import SCHEMES, Emulator
 from tffs_emulator.faults import Fault, fault_from_json
+from tffs_emulator.healthcheck import leave_url
 from tffs_emulator.profiles import PROFILES
 
 _LOG_LEVELS = {
@@ -114,6 +115,7 @@ def main(
             if signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, signal.default_int_handler)
         stack.enter_context(contextlib.suppress(KeyboardInterrupt))
+        leave_url(emulator.url)
         for url in emulator.urls:
             click.echo(url)
             # Container setups written for fake-gcs-server wait for this line.

@@ -13,6 +13,7 @@ _NAMES = {
     408: ("uploadBrokenConnection", "RequestTimeout"),
     409: ("conflict", "Conflict"),
     410: ("gone", "Gone"),
+    411: ("lengthRequired", "MissingContentLength"),
     412: ("conditionNotMet", "PreconditionFailed"),
     413: ("uploadTooLarge", "EntityTooLarge"),
     416: ("requestedRangeNotSatisfiable", "InvalidRange"),

@@ -1,29 +1,35 @@
-"""The image's health check. It cannot see the server's flags, so it tries both schemes."""
+"""The image's health check. It cannot see the server's flags, so the server leaves it its URL."""
 
 import contextlib
-import http.client
 import os
 import ssl
 import sys
+import urllib.request
+from pathlib import Path
+
+_URL_FILE_VARIABLE = "TFFS_EMULATOR_URL_FILE"
 
 
-def _is_healthy(port: int) -> bool:
+def leave_url(url: str) -> None:
+    if path := os.environ.get(_URL_FILE_VARIABLE):
+        # A server that cannot be checked should still serve.
+        with contextlib.suppress(OSError):
+            Path(path).write_text(url)
+
+
+def main() -> None:
     unverified = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     unverified.check_hostname = False
     unverified.verify_mode = ssl.CERT_NONE  # The certificate is self-signed, and this is loopback.
-    for connection in (
-        http.client.HTTPConnection("127.0.0.1", port, timeout=2),
-        http.client.HTTPSConnection("127.0.0.1", port, timeout=2, context=unverified),
-    ):
-        with (
-            contextlib.closing(connection),
-            contextlib.suppress(OSError, http.client.HTTPException),
-        ):
-            connection.request("GET", "/_internal/healthcheck")
-            if connection.getresponse().status == 200:
-                return True
-    return False
+    direct = urllib.request.build_opener(
+        urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=unverified)
+    )
+    try:
+        url = Path(os.environ[_URL_FILE_VARIABLE]).read_text()
+        direct.open(f"{url}/_internal/healthcheck", timeout=4).close()
+    except (KeyError, OSError, ValueError) as error:
+        sys.exit(f"unhealthy: {error!r}")
 
 
 if __name__ == "__main__":
-    sys.exit(0 if _is_healthy(int(os.environ.get("FAKE_GCS_PORT", "4443"))) else 1)
+    main()

@@ -43,7 +43,7 @@ async def configure(request: Request) -> Reply:
 
 async def reseed(request: Request) -> Reply:
     if request.controls.data:
-        seed(request.store, request.controls.data, md5=request.controls.md5)
+        seed(request.store, request.controls.data, md5=request.controls.md5, again=True)
     return Reply()
 
 

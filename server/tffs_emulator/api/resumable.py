@@ -18,6 +18,7 @@ from tffs_emulator.api.uploads import upload_target
 from tffs_emulator.errors import ApiError, invalid, quoted
 from tffs_emulator.store.blobs import Content, Data, size_of
 from tffs_emulator.store.checksums import Claim, combine_crcs, encode_digest, verify
+from tffs_emulator.store.objects import Target
 from tffs_emulator.store.rules import check_object_size, new_object_fields
 from tffs_emulator.store.sessions import Session
 from tffs_emulator.values import parse_int
@@ -69,13 +70,16 @@ async def upload_chunk(request: Request) -> Reply:
         return _progress(request, session)
     stored = size_of(session.content)
     chunk = _parse_chunk(request, session, stored)
+    if chunk.start > stored:
+        return _gap_reply(chunk.start, stored)
+    target = _with_header_metadata(request, session.target)
     claims = [tuple(pair) for pair in session.state["claims"]] + receiving.header_claims(request)
     if chunk.start == chunk.stop:
         if await anext(request.body, b""):
             raise invalid("The Content-Range names no bytes, but the request has a body.")
         if chunk.total != stored:
             return _progress(request, _session(request))
-        return await _finish(request, claims)
+        return await _finish(request, target, claims)
 
     keep_until = _storable_end(request, chunk, stored)
     running = request.store.sessions.running_md5s
@@ -94,8 +98,10 @@ async def upload_chunk(request: Request) -> Reply:
             request.store.sessions.save(session)
         if draft.md5:
             running[session.id] = draft.md5
+        else:
+            running.pop(session.id, None)
     if chunk.is_final and keep_until == chunk.stop:
-        return await _finish(request, claims)
+        return await _finish(request, target, claims)
     return _progress(request, session)
 
 
@@ -127,13 +133,16 @@ def _parse_chunk(request: Request, session: Session, stored: int) -> _Chunk:
     check_object_size(max(total or 0, stop or 0))
     if stop is not None and (stop < start or (total is not None and stop > total)):
         raise invalid(f"The Content-Range {quoted(header)} is not a range of the object.")
-    if start > stored:
-        raise ApiError(
-            503,
-            f"Invalid request. According to the Content-Range header, the upload offset is "
-            f"{start} byte(s), which exceeds already uploaded size of {stored} byte(s).",
-        )
     return _Chunk(start, stop, total)
+
+
+def _gap_reply(start: int, stored: int) -> Reply:
+    """GCS answers this mistake with a status that invites a retry, though none can help."""
+    text = (
+        "Invalid request. According to the Content-Range header, the upload offset is "
+        f"{start} byte(s), which exceeds already uploaded size of {stored} byte(s)."
+    )
+    return Reply(503, {"Content-Type": "text/plain; charset=utf-8"}, text.encode())
 
 
 def _storable_end(request: Request, chunk: _Chunk, stored: int) -> int | None:
@@ -167,9 +176,17 @@ async def _new_bytes(body: Chunks, chunk: _Chunk, stored: int, keep_until: int |
         raise invalid("The length of the body does not match the Content-Range header.")
 
 
-async def _finish(request: Request, claims: list[Claim]) -> Reply:
+def _with_header_metadata(request: Request, target: Target) -> Target:
+    metadata = target.fields.get("metadata", {}) | receiving.header_metadata(request)
+    fields = new_object_fields(target.fields | {"metadata": metadata})
+    return dataclasses.replace(target, fields=fields)
+
+
+async def _finish(request: Request, target: Target, claims: list[Claim]) -> Reply:
     store = request.store
     session = _session(request)
+    if "result" in session.state:
+        return _progress(request, session)  # A retry overtook this request.
     md5 = None
     if running := store.sessions.running_md5s.get(session.id):
         md5 = encode_digest(running.digest())
@@ -179,14 +196,11 @@ async def _finish(request: Request, claims: list[Claim]) -> Reply:
         session = _session(request)
         if "result" in session.state or session.content != stored:
             return _progress(request, session)
-    target = session.target
-    metadata = target.fields.get("metadata", {}) | receiving.header_metadata(request)
-    fields = new_object_fields(target.fields | {"metadata": metadata})
     data = Data(session.content, session.state["crc"], md5)
     try:
         verify(claims, data.crc, data.md5)
         with store.database.transaction():
-            written = store.objects.write(dataclasses.replace(target, fields=fields), data)
+            written = store.objects.write(target, data)
             _end(request, session, result=written.resource)
     except ApiError as error:
         # Only a rate limit passes with time.

@@ -18,6 +18,8 @@ from tffs_emulator.request_log import without_secrets
 
 _BATCHABLE = ("stat", "list", "compose", "copy", "rewrite", "move", "patch", "delete", "bucket")
 _REPLAYABLE = ("upload", "delete", "patch", "move")
+_UPLOADS = ("upload", "start_upload", "upload_chunk")
+_MAX_XML_HEAD_BYTES = 16 * 1024
 _CHOICES = {"alt": ("json", "media"), "projection": ("full", "noAcl")}
 
 
@@ -48,7 +50,11 @@ class Service:
             _check_billing(request)
         if "x-goog-encryption-key" in request.headers:
             raise unsupported("customer-supplied encryption keys")
-        if not request.is_xml:
+        if route.call in _UPLOADS:
+            _require_length(request)
+        if request.is_xml:
+            _check_head_size(request)
+        else:
             _read_common_parameters(request, route)
         if not route.finds_name:
             request.identify(request.name)
@@ -101,6 +107,18 @@ def _check_billing(request: Request) -> None:
                 reason="userProjectMissing",
                 code="UserProjectMissing",
             )
+
+
+def _require_length(request: Request) -> None:
+    is_framed = "Content-Length" in request.headers or "Transfer-Encoding" in request.headers
+    if not is_framed and request.method != "DELETE":
+        raise ApiError(411, "An upload needs a Content-Length or a chunked body.")
+
+
+def _check_head_size(request: Request) -> None:
+    headers = sum(len(name) + len(value) for name, value in request.headers.items())
+    if len(request.target) + headers > _MAX_XML_HEAD_BYTES:
+        raise invalid(f"The URL and headers are over the limit of {_MAX_XML_HEAD_BYTES} bytes.")
 
 
 def _read_common_parameters(request: Request, route: Route) -> None:

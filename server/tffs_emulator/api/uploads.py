@@ -4,7 +4,7 @@ from tffs_emulator.api import receiving
 from tffs_emulator.api.messages import MAX_DOCUMENT_BYTES, OCTETS, Reply, Request
 from tffs_emulator.api.mime import MultipartReader
 from tffs_emulator.api.objects import object_reply
-from tffs_emulator.errors import invalid
+from tffs_emulator.errors import invalid, quoted
 from tffs_emulator.store.checksums import verify
 from tffs_emulator.store.objects import Target
 from tffs_emulator.store.rules import check_object_name, new_object_fields
@@ -12,10 +12,13 @@ from tffs_emulator.values import Json, expect, parse_json
 
 
 def upload_target(request: Request, resource: Json, content_type: str) -> Target:
-    """Where an upload goes. The query overrides the resource, which overrides the data's type."""
-    request.identify(request.query.get("name") or expect(resource.get("name"), str, "name") or "")
+    """Where an upload goes. The resource's type overrides the data's own."""
+    name = expect(resource.get("name"), str, "name")
+    request.identify(request.query.get("name") or name or "")
     request.store.buckets.get(request.bucket)
     check_object_name(request.name)
+    if name and name != request.name:
+        raise invalid(f"The name is {quoted(request.name)} in the URL, {quoted(name)} in the body.")
     given = resource | {"contentType": resource.get("contentType") or content_type or OCTETS}
     for key in ("contentEncoding", "kmsKeyName"):
         if key in request.query:

@@ -32,6 +32,7 @@ class Store:
         with self.database.transaction():
             for table in ("objects", "sessions"):
                 self.database.delete_rows(table, "1")
+            self.database.execute("DELETE FROM seeds")
             self.buckets.clear()
 
     def close(self) -> None:

@@ -26,6 +26,7 @@ CREATE TABLE sessions (
     state TEXT NOT NULL, content TEXT NOT NULL, PRIMARY KEY (id, part)
 );
 CREATE INDEX sessions_by_age ON sessions (started);
+CREATE TABLE seeds (path BLOB PRIMARY KEY, stamp TEXT NOT NULL);
 PRAGMA user_version = {FORMAT_VERSION};
 COMMIT;
 """

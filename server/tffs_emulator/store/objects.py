@@ -111,24 +111,8 @@ class Objects:
         limited: bool = True,
     ) -> StoredObject:
         """Publish a new generation, and remove the `consumed` ones without a trace."""
-        live = self.check_target(target)
-        bucket = self._buckets.get(target.bucket)
-        rules.check_object_size(data.size)
-        if live and any(source.key == live.key for source in consumed):
-            live = None
-        for doomed in filter(None, (live, *consumed)):
-            _require_deletable(doomed.resource, bucket)
-        if limited:
-            self._limit_rate("write", target.bucket, target.name)
-        stored = StoredObject(self._describe(target, data, bucket, components), data.content)
-        with self._database.transaction():
-            for source in consumed:
-                self._database.delete_rows("objects", _ONE_ROW, *source.key)
-            if live:
-                self._retire(live, bucket)
-            row = (*stored.key, True, json.dumps(stored.resource))
-            self._database.insert_row("objects", row, stored.content)
-        return stored
+        live = self._admit(target, data.size, consumed, limited=limited)
+        return self._publish(target, data, components, consumed, live)
 
     def copy(self, source: StoredObject, target: Target, *, consume: bool = False) -> StoredObject:
         components = source.resource.get("componentCount")
@@ -143,18 +127,16 @@ class Objects:
             raise invalid("All source objects of a compose must have the same storage class.")
         fields = target.fields | {"storageClass": classes.pop()}
         target = Target(target.bucket, target.name, fields, target.conditions)
-        self.check_target(target)
+        consumed = sources if consume else ()
+        # Joining can grow a file, so whatever may refuse the call comes first.
+        live = self._admit(target, sum(source.size for source in sources), consumed)
         crc = components = 0
         for source in sources:
             crc = combine_crcs(crc, source.data.crc, source.size)
             components += source.resource.get("componentCount", 1)
         with self._database.blobs.joined([source.content for source in sources]) as content:
-            return self.write(
-                target,
-                Data(content, crc),
-                components=min(components, _MAX_COMPONENT_COUNT),
-                consumed=sources if consume else (),
-            )
+            components = min(components, _MAX_COMPONENT_COUNT)
+            return self._publish(target, Data(content, crc), components, consumed, live)
 
     def update(self, stored: StoredObject, given: Json, *, merge: bool) -> StoredObject:
         old = stored.resource
@@ -179,6 +161,37 @@ class Objects:
                 self._retire(stored, bucket)
             else:
                 self._soft_delete(stored, bucket)
+
+    def _admit(
+        self, target: Target, size: int, consumed: Sequence[StoredObject], *, limited: bool = True
+    ) -> StoredObject | None:
+        """Refuse a write, or count it against the rate limit and return what it replaces."""
+        live = self.check_target(target)
+        rules.check_object_size(size)
+        for doomed in filter(None, (live, *consumed)):
+            _require_deletable(doomed.resource, self._buckets.get(target.bucket))
+        if limited:
+            self._limit_rate("write", target.bucket, target.name)
+        return live
+
+    def _publish(
+        self,
+        target: Target,
+        data: Data,
+        components: int | None,
+        consumed: Sequence[StoredObject],
+        live: StoredObject | None,
+    ) -> StoredObject:
+        bucket = self._buckets.get(target.bucket)
+        stored = StoredObject(self._describe(target, data, bucket, components), data.content)
+        with self._database.transaction():
+            for source in consumed:
+                self._database.delete_rows("objects", _ONE_ROW, *source.key)
+            if live and all(source.key != live.key for source in consumed):
+                self._retire(live, bucket)
+            row = (*stored.key, True, json.dumps(stored.resource))
+            self._database.insert_row("objects", row, stored.content)
+        return stored
 
     def _retire(self, live: StoredObject, bucket: Json) -> None:
         if bucket.get("versioning", {}).get("enabled"):
