@@ -1,0 +1,29 @@
+import logging
+
+import pytest
+from tffs_emulator import Emulator
+
+from tests.emulator.client import Client
+
+
+@pytest.fixture
+def emulator(gcs_emulator, caplog):
+    """An emulator with an empty bucket named "bucket". It must log no error."""
+    gcs_emulator.create_bucket("bucket")
+    yield gcs_emulator
+    errors = [record for record in caplog.get_records("call") if record.levelno >= logging.ERROR]
+    assert not errors
+
+
+@pytest.fixture
+def api(emulator):
+    with Client(emulator.url) as client:
+        yield client
+
+
+@pytest.fixture
+def on_disk(tmp_path):
+    """An emulator with a bucket, a client for it, and the folder of its body files."""
+    with Emulator(filesystem_root=tmp_path / "root") as emulator, Client(emulator.url) as client:
+        emulator.create_bucket("bucket")
+        yield emulator, client, tmp_path / "root" / "tffs-emulator.blobs"
