@@ -17,7 +17,11 @@ os.environ.update(
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 
@@ -36,9 +40,12 @@ def pytest_addoption(parser):
 def gcs(gcs_emulator):
     """An emulator with an empty bucket named "bucket", which tffs is pointed at."""
     from tffs import storage
+    from tffs.filesystem.gcs_only import GcsFileSystem, TffsFileSystem
 
     # Ports are reused, and with them the counters and caches of an earlier test.
     storage._registry._storages.clear()
+    TffsFileSystem.clear_instance_cache()
+    GcsFileSystem.clear_instance_cache()
     gcs_emulator.create_bucket("bucket")
     return gcs_emulator
 
@@ -89,3 +96,14 @@ def shared():
     if not path.is_dir():
         pytest.skip("no ../shared beside the checkout")
     return path
+
+
+@pytest.fixture
+def fs(request):
+    """The filesystem, made after the test's `root` or `gcs` has said where GCS is."""
+    import fsspec
+
+    for name in ("root", "gcs"):
+        if name in request.fixturenames:
+            request.getfixturevalue(name)
+    return fsspec.filesystem("tffs", skip_instance_cache=True)

@@ -4,11 +4,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from tffs import errors
+from tffs.files.following import follow
+from tffs.files.opening import open_url as open
 from tffs.options import Options
 
 if TYPE_CHECKING:
     from tffs import gfile
-    from tffs.gcsfs_compatible import register
+    from tffs.filesystem.gcs_only import register
     from tffs.tensors import CheckpointManager, Tensor, load, open_checkpoint, save
 
 __all__ = [
@@ -32,7 +34,7 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("tffs.gfile")
     if name not in __all__:
         raise AttributeError(f"module 'tffs' has no attribute {name!r}")
-    module = "tffs.gcsfs_compatible" if name == "register" else "tffs.tensors"
+    module = "tffs.filesystem.gcs_only" if name == "register" else "tffs.tensors"
     globals()[name] = value = getattr(importlib.import_module(module), name)
     return value
 

@@ -35,6 +35,11 @@ def inherited_writer(url: str) -> StatusError:
     return FailedPreconditionError(url, "it was opened for writing before a fork; open it again")
 
 
+def flat_bytes(view: memoryview) -> bytes | memoryview:
+    """Any buffer as a writer takes it, copied only if it is not contiguous."""
+    return view.cast("B") if view.c_contiguous and view.nbytes else view.tobytes()
+
+
 class WritableFile(ABC):
     """Serves one thread at a time. In a forked child it refuses writes and publishes nothing."""
 
@@ -106,6 +111,9 @@ class Backend(Protocol):
 
     def open_appendable(self, url: str, options: WriteOptions | None = None) -> WritableFile:
         """Add to a file, creating it if needed. Each `write` lands whole and exactly once."""
+
+    def touch(self, url: str) -> None:
+        """Set a file's modification time to now."""
 
     def create_dir(self, url: str) -> None:
         """AlreadyExistsError if there is a file or folder already."""

@@ -1,9 +1,17 @@
 """The memory that read-ahead and upload buffers share."""
 
 import threading
+from typing import Protocol
+from weakref import WeakSet
 
 from tffs.forking import PerProcess
 from tffs.tasks import TICK, check_cancelled
+
+
+class Member(Protocol):
+    """Holds reserved memory that it can do without."""
+
+    def shrink(self, size: int) -> None: ...
 
 
 class MemoryBudget(PerProcess):
@@ -17,6 +25,23 @@ class MemoryBudget(PerProcess):
         self._changed = threading.Condition()
         self.used = 0
         self._draining = 0
+        self._members: WeakSet[Member] = WeakSet()
+
+    def join(self, member: Member) -> int:
+        """Count `member` among those that share the budget, and return their number."""
+        with self._changed:
+            self._members.add(member)
+            return len(self._members)
+
+    def leave(self, member: Member) -> None:
+        with self._changed:
+            self._members.discard(member)
+
+    def shrink_members(self, size: int) -> None:
+        with self._changed:
+            members = list(self._members)
+        for member in members:
+            member.shrink(size)
 
     def try_reserve(self, size: int, *, share: float = 1.0) -> bool:
         """Reserve `size` bytes if that keeps use within `share` of the capacity."""

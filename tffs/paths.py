@@ -3,7 +3,7 @@
 import os
 import re
 
-from tffs.errors import InvalidArgumentError
+from tffs.errors import InvalidArgumentError, UnimplementedError
 
 GCS = "gs://"
 TEMPORARY_PREFIX = ".tffs-tmp-"
@@ -49,6 +49,16 @@ def resolve(url: PathArgument) -> str:
     if scheme in ("gs", "gcs", "tffs"):
         return check_gcs(GCS + rest.rstrip("/"), shown=text)
     return text if text.endswith("://") else text.removesuffix("/")
+
+
+def resolve_own(url: PathArgument) -> str:
+    """As `resolve`, for the calls that take no other filesystem's URL."""
+    resolved = resolve(url)
+    if not (is_local(resolved) or is_gcs(resolved)):
+        raise UnimplementedError(
+            resolved, "expected a local path, or a gs://, tffs:// or file:// URL"
+        )
+    return resolved
 
 
 def _absolute(path: str) -> str:
@@ -104,7 +114,9 @@ def split_gcs(url: str) -> tuple[str, str]:
 
 def join(folder: str, name: str) -> str:
     head, chain = _split_chain(folder)
-    return f"{head}{name}{chain}" if head == "/" or head.endswith("://") else f"{head}/{name}{chain}"
+    return (
+        f"{head}{name}{chain}" if head == "/" or head.endswith("://") else f"{head}/{name}{chain}"
+    )
 
 
 def parent(url: str) -> str:

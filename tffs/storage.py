@@ -1,7 +1,7 @@
 """The state that everything with the same options shares in a process."""
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from cachetools import LRUCache
@@ -43,9 +43,9 @@ class Storage:
 
         return ForeignBackend(self._foreign_options)
 
-    def file_concurrency(self, entries: Sequence[Stat]) -> int:
+    def file_concurrency(self, files: Iterable[Stat | str]) -> int:
         """How many files to stat, list or delete at once: only a network has waits to overlap."""
-        remote = any(paths.is_gcs(entry.url) for entry in entries)
+        remote = any(paths.is_gcs(it if isinstance(it, str) else it.url) for it in files)
         return 2 * self.options.concurrency if remote else 1
 
     def stats(self) -> dict[str, int]:
@@ -71,8 +71,12 @@ class _Registry(PerProcess):
 _registry = _Registry()
 
 
+def storage_for(options: Options) -> Storage:
+    return _registry.get(options)
+
+
 def get_storage(storage_options: Mapping[str, Any] | None = None, url: str = "/") -> Storage:
     """The storage for these options. If `url` is another filesystem's, they are meant for it."""
     if paths.is_local(url) or paths.is_gcs(url):
-        return _registry.get(read_options(storage_options))
+        return storage_for(read_options(storage_options))
     return Storage(read_options(None), storage_options)

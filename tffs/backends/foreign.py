@@ -118,9 +118,9 @@ class ForeignBackend:
     def has_grown(self, old: Stat, new: Stat) -> bool:
         return new.size >= old.size
 
-    def _refuse(self, subject: Any, *_: Any, **__: Any) -> NoReturn:
-        url = subject if isinstance(subject, str) else getattr(subject, "url", "")
+    def _refuse(self, *arguments: Any, **_: Any) -> NoReturn:
+        url = getattr(arguments[0], "url", str(arguments[0]))
         raise errors.UnimplementedError(url, "tffs writes only to gs:// URLs and local paths")
 
     open_writable = open_appendable = create_dir = create_dirs = ensure_parent = _refuse
-    delete_file = delete_moved = delete_dir = copy = rename = concatenate = _refuse
+    touch = delete_file = delete_moved = delete_dir = copy = rename = concatenate = _refuse

@@ -3,8 +3,12 @@
 import sys
 from typing import TYPE_CHECKING, NoReturn
 
+import click
+
 if TYPE_CHECKING:
     from tqdm import tqdm
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 
 
 def printable(text: str) -> str:

@@ -1,20 +1,51 @@
 """Deleting trees, and the temporaries that killed writers left."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 
 from tffs import paths
 from tffs.backend import Stat
-from tffs.errors import InvalidArgumentError
+from tffs.errors import InvalidArgumentError, IsDirectoryError
+from tffs.operations import expansion
 from tffs.operations.search import stat_entry
 from tffs.storage import Storage
 from tffs.tasks import run_each
 
 
+class NotAFileError(IsDirectoryError, ValueError):
+    """Also the ValueError that fsspec's local filesystem raises."""
+
+
 def delete_tree(storage: Storage, url: str) -> None:
     """Delete a file, or a folder and all below it. A link is unlinked; a bucket is emptied."""
     delete_entries(storage, tree_of(storage, stat_entry(storage, url)))
+
+
+def delete_matches(
+    storage: Storage, urls: Sequence[str], *, recursive: bool, maxdepth: int | None = None
+) -> set[Stat]:
+    """Delete paths and patterns. Nothing goes if one of them is missing or needs `recursive`."""
+
+    def doomed(url: str) -> list[Stat]:
+        entries, matched = expansion.match(storage, url, maxdepth)
+        folders = [entry for entry in entries if entry.is_dir and not entry.is_link]
+        others = [entry for entry in entries if entry.is_link or not entry.is_dir]
+        if not recursive:
+            if folders and not matched:
+                raise NotAFileError(url, "it is a folder; delete it recursively")
+            return others
+        if maxdepth is not None:
+            return others + expansion.with_contents(storage, folders, maxdepth, matched=matched)
+        limit = storage.file_concurrency(entries)
+        trees = run_each(partial(tree_of, storage), expansion.outermost(entries), limit)
+        return [entry for tree in trees for entry in tree]
+
+    found = run_each(doomed, urls, storage.file_concurrency(urls))
+    deleted = {entry for entries in found for entry in entries}
+    delete_entries(storage, deleted)
+    return deleted
 
 
 def tree_of(storage: Storage, top: Stat) -> list[Stat]:
@@ -28,7 +59,8 @@ def tree_of(storage: Storage, top: Stat) -> list[Stat]:
 
 def delete_entries(storage: Storage, entries: Iterable[Stat]) -> None:
     """Delete the files in parallel, and then the folders that they leave empty."""
-    files, folders = [], []
+    files: list[Stat] = []
+    folders: list[Stat] = []
     for entry in entries:
         (folders if entry.is_dir and not entry.is_link else files).append(entry)
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 
 from tffs import paths
-from tffs.backend import Stat, find_stat
+from tffs.backend import Stat
 from tffs.errors import InvalidArgumentError, NotDirectoryError
 from tffs.storage import Storage
 from tffs.tasks import run_each
@@ -36,7 +36,9 @@ def find(storage: Storage, url: str, maxdepth: int | None = None, prefix: str = 
     return found
 
 
-def _children(storage: Storage, entries: list[Stat], prefix: str, links: bool = False) -> list[Stat]:
+def _children(
+    storage: Storage, entries: list[Stat], prefix: str, links: bool = False
+) -> list[Stat]:
     def children(folder: Stat) -> list[Stat]:
         try:
             return list(storage.backend(folder.url).list(folder.url, prefix=prefix))
@@ -70,40 +72,35 @@ def walk(
         for folder in folders:
             if not folder.is_link:
                 depth = maxdepth and maxdepth - 1
-                yield from walk(storage, folder.url, topdown=topdown, maxdepth=depth, on_error=on_error)
+                yield from walk(
+                    storage, folder.url, topdown=topdown, maxdepth=depth, on_error=on_error
+                )
     if not topdown:
         yield level
 
 
-def glob(
+def match_below(
     storage: Storage,
+    root: str,
     pattern: str,
     translate: Callable[[str], str],
     *,
-    magic: str = "*?[",
-    recursive: bool = True,
+    magic: str,
+    deep: bool,
     maxdepth: int | None = None,
 ) -> list[Stat]:
     """Match one level at a time, sending the server each level's fixed prefix.
 
-    `translate` turns a pattern into a regular expression. With `recursive`, `**` spans levels.
+    `translate` turns a pattern into a regular expression. With `deep`, `**` spans levels.
     """
-    check_depth(pattern, maxdepth)
     has_magic = re.compile(f"[{re.escape(magic)}]")
-    first = has_magic.search(pattern)
-    if first is None:
-        found = find_stat(storage.backend(pattern), pattern)
-        return [found] if found else []
-    root = pattern[: pattern.rindex("/", 0, first.start())] or "/"
-    segments = pattern[len(paths.join(root, "")) :].split("/")
+    segments = pattern.split("/")
     level = [Stat(root, is_dir=True)]
     for index, segment in enumerate(segments):
-        prefix = has_magic.split(segment, 1)[0]
-        if recursive and "**" in segment:
-            rest = "/".join(segments[index:])
-            return _glob_deep(storage, level, rest, translate, maxdepth)
+        if deep and "**" in segment:
+            return _glob_deep(storage, level, "/".join(segments[index:]), translate, maxdepth)
         matches = re.compile(translate(segment), re.DOTALL).fullmatch
-        children = _children(storage, level, prefix, links=True)
+        children = _children(storage, level, has_magic.split(segment, 1)[0], links=True)
         level = [child for child in children if matches(paths.basename(child.url))]
     return level
 

@@ -129,7 +129,9 @@ class Appender:
             if addition.size <= LARGEST_SINGLE_REQUEST:
                 self._unstage()
                 body = list(addition.pieces())
-                return partial(self._mutations.upload_once, url, body, checksum, resource, condition)
+                return partial(
+                    self._mutations.upload_once, url, body, checksum, resource, condition
+                )
         sources.append(self._stage(addition, resource))
         consume = base is None or not options.append_keeps_generations
         metageneration = base.details.get("metageneration") if base else None

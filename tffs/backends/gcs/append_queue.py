@@ -45,7 +45,7 @@ class AppendQueue(ForkAware):
             raise self.failure
 
     def hand_over(self, data: bytes) -> None:
-        """Queue whole records; none at all still creates the object. Waits if the backlog is full."""
+        """Queue whole records; none at all still creates the object. Waits on a full backlog."""
         self.check()
         self._backlog.reserve(len(data))
         self._backlog.promise_release(len(data))

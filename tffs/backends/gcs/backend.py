@@ -7,7 +7,7 @@ from contextlib import suppress
 from tffs import errors, paths
 from tffs.backend import ABSENT, Stat, WritableFile, WriteOptions
 from tffs.backends.gcs import buckets, listing, resources
-from tffs.backends.gcs.api import Api, quoted_name
+from tffs.backends.gcs.api import Api, object_path, quoted_name
 from tffs.backends.gcs.append_queue import AppendQueues
 from tffs.backends.gcs.ledger import ledger_of
 from tffs.backends.gcs.mutations import Mutations
@@ -108,6 +108,9 @@ class GcsBackend:
 
     def open_appendable(self, url: str, options: WriteOptions | None = None) -> WritableFile:
         return self._appends.open(url, resources.from_options(url, options or WriteOptions()))
+
+    def touch(self, url: str) -> None:
+        self.patch(url, {"metadata": {}})
 
     def create_dir(self, url: str) -> None:
         """A bucket is never created here."""
@@ -210,6 +213,17 @@ class GcsBackend:
             busy = errors.AbortedError(source.url, "it keeps changing")
             attempts.pause_after(Transient(busy, in_doubt=False), longest=0)
             source = now
+
+    def patch(self, url: str, document: resources.Resource) -> Stat:
+        """Change an object's metadata, and never that of one which has replaced it."""
+        query = {"ifGenerationMatch": self._stat_object(url).version}
+        try:
+            reply = self.api.retry.run(
+                lambda: self.api.call(url, "PATCH", object_path(url), query, document=document)
+            )
+        finally:
+            self.invalidate(url)
+        return resources.describe(paths.split_gcs(url)[0], reply)
 
     def concatenate(self, sources: Sequence[Stat], target: str, options: WriteOptions) -> None:
         resource = resources.from_options(target, options)

@@ -9,9 +9,8 @@ import os
 from dataclasses import dataclass, field
 
 from tffs.backend import Stat
-from tffs.backends.gcs.resources import Resource
+from tffs.backends.gcs.resources import LEDGER_KEY, Resource
 
-KEY = "tffs-ledger"
 _VERSION = 1
 _MOST_WRITERS = 48  # Keeps it near 1 KiB of the 8 KiB that an object's metadata may have.
 
@@ -52,13 +51,13 @@ class Ledger:
             "writers": self.writers,
         }
         text = json.dumps(document, separators=(",", ":"))
-        return resource | {"metadata": {**resource.get("metadata", {}), KEY: text}}
+        return resource | {"metadata": {**resource.get("metadata", {}), LEDGER_KEY: text}}
 
 
 def ledger_of(stat: Stat) -> Ledger:
     """The object's ledger, or a new one if another program has written the object since."""
     try:
-        found = json.loads(stat.details["metadata"][KEY])
+        found = json.loads(stat.details["metadata"][LEDGER_KEY])
         if (found["v"], found["size"], found["crc32c"]) == (_VERSION, stat.size, stat.crc32c):
             writers = {name: int(number) for name, number in found["writers"].items()}
             commit, floor = int(found["commit"]), int(found["floor"])

@@ -102,7 +102,9 @@ class Mutations(PerProcess):
                     return found
                 if condition is None or not _is_lost_race(error):
                     raise
-                refusal = _overtaken(url) if if_version is None else version_mismatch(url, condition)
+                refusal = (
+                    _overtaken(url) if if_version is None else version_mismatch(url, condition)
+                )
                 raise refusal from error
 
         try:
@@ -268,8 +270,10 @@ class Mutations(PerProcess):
             if not self._deletes_sources:
                 self.discard(temporaries)
 
-    def discard(self, temporaries: Sequence[str], first: Callable[[], object] | None = None) -> None:
-        """Try to delete temporaries, holding the caller up only briefly. `tffs gc` gets the rest."""
+    def discard(
+        self, temporaries: Sequence[str], first: Callable[[], object] | None = None
+    ) -> None:
+        """Try to delete temporaries, holding the caller up briefly. `tffs gc` gets the rest."""
 
         def clean_up() -> None:
             with suppress(errors.StatusError, Transient):

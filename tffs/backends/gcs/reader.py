@@ -41,7 +41,7 @@ class Downloads:
         return self.api.send(url, "GET", target, headers=headers, on_idle=on_idle)
 
     def probe(self, url: str, start: int, end: int | None) -> "GcsRandomAccessFile":
-        """Open by reading `[start:end]`, a range or a suffix: the reply says all that a stat does."""
+        """Open by reading `[start:end]`, a range or a suffix: the reply serves as a stat."""
 
         def attempt() -> tuple[GcsRandomAccessFile, int, io.BytesIO, Receiver]:
             with self.get(url, f"{start}-{end - 1}" if end else str(start), None) as reply:
@@ -165,7 +165,10 @@ class GcsRandomAccessFile(RandomAccessFile, PerProcess):
         ledger = ledger_of(later)
         if later.size < self.size:
             return False
-        if self.stat.version == later.version or ledger.lineage in (self._lineage, self.stat.version):
+        if self.stat.version == later.version or ledger.lineage in (
+            self._lineage,
+            self.stat.version,
+        ):
             return True
         if not any_writer and (self._lineage is not None or not ledger.commit):
             return False

@@ -20,6 +20,7 @@ SETTABLE_FIELDS = (
     "customTime",
     "storageClass",
 )
+LEDGER_KEY = "tffs-ledger"
 DEFAULT_CONTENT_TYPE = "application/octet-stream"
 
 
@@ -50,10 +51,19 @@ def describe(bucket: str, resource: Resource) -> Stat:
     )
 
 
+def public_fields(resource: Mapping[str, Any]) -> Resource:
+    """A copy of an object's resource, without our own metadata."""
+    fields = dict(resource)
+    metadata = {key: text for key, text in fields.pop("metadata", {}).items() if key != LEDGER_KEY}
+    return fields | {"metadata": metadata} if metadata else fields
+
+
 def from_options(url: str, options: WriteOptions) -> Resource:
     """Checked now, so that a bad value fails the open and not the end of a long upload."""
     content_type = options.content_type or DEFAULT_CONTENT_TYPE
-    if not (isinstance(content_type, str) and content_type.isascii() and content_type.isprintable()):
+    if not (
+        isinstance(content_type, str) and content_type.isascii() and content_type.isprintable()
+    ):
         raise InvalidArgumentError(url, f"content_type {content_type!r} is not a media type")
     if not all(isinstance(text, str) for pair in options.metadata.items() for text in pair):
         raise InvalidArgumentError(url, "metadata keys and values must be strings")

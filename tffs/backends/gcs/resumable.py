@@ -82,11 +82,15 @@ class ResumableSession:
                 if must_ask:
                     self._put(0, None)
                 else:
-                    self._put(size if final else size - size % _QUANTUM, before + size if final else None)
+                    self._put(
+                        size if final else size - size % _QUANTUM, before + size if final else None
+                    )
                 if self._confirmed > before:
                     attempts.progressed()
                 elif not (must_ask or self._result):
-                    stuck = errors.UnavailableError(self._url, "the server stores none of the bytes")
+                    stuck = errors.UnavailableError(
+                        self._url, "the server stores none of the bytes"
+                    )
                     raise Transient(stuck, in_doubt=False)
                 must_ask = False
             except Transient as failure:

@@ -90,6 +90,10 @@ class PosixBackend:
     def open_appendable(self, url: str, options: WriteOptions | None = None) -> WritableFile:
         return PosixAppendableFile(url)
 
+    def touch(self, url: str) -> None:
+        with os_errors(url):
+            os.utime(url)
+
     def create_dir(self, url: str) -> None:
         with os_errors(url):
             os.mkdir(url)
@@ -134,7 +138,9 @@ class PosixBackend:
     def concatenate(self, sources: Sequence[Stat], target: str, options: WriteOptions) -> None:
         self._join(sources, target, options.if_version, 0o666)
 
-    def _join(self, sources: Sequence[Stat], target: str, if_version: str | None, mode: int) -> None:
+    def _join(
+        self, sources: Sequence[Stat], target: str, if_version: str | None, mode: int
+    ) -> None:
         with self._open_writable(target, if_version, mode) as writer:
             for source in sources:
                 with PosixRandomAccessFile(source.url) as file:

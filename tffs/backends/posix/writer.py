@@ -58,7 +58,10 @@ class PosixWritableFile(WritableFile, ForkAware):
         old = os.stat(self._target) if os.path.exists(self._target) else None
         flags = os.O_RDWR | os.O_CREAT | os.O_EXCL
         descriptor = os.open(path, flags, 0o600 if old else self._mode)
-        self._draft_path, self._draft = path, io.BufferedRandom(io.FileIO(descriptor, "r+"), 1 << 16)
+        self._draft_path, self._draft = (
+            path,
+            io.BufferedRandom(io.FileIO(descriptor, "r+"), 1 << 16),
+        )
         if old:
             with suppress(OSError):  # Only root may give a file away.
                 os.fchown(descriptor, old.st_uid, old.st_gid)
@@ -96,6 +99,13 @@ class PosixWritableFile(WritableFile, ForkAware):
 
     def tell(self) -> int:
         return self._draft.tell() if self._draft else self._resume_at
+
+    def size(self) -> int:
+        if not self._draft:
+            return self._hole
+        with self._drafting() as draft:
+            draft.flush()
+            return os.fstat(draft.fileno()).st_size
 
     def editable(self) -> io.BufferedRandom:
         """The whole content so far, to read, seek in or truncate."""

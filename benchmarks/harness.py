@@ -1,0 +1,169 @@
+"""What the benchmarks share: servers, and timing each contender in a fresh process.
+
+A contender is a module-level function `f(clock, **arguments)`. It imports its library, does the
+work inside `with clock:`, and then checks the result. What it returns is kept as `extra`.
+"""
+
+import importlib
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+import urllib.request
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+REPOSITORY = Path(__file__).resolve().parents[1]
+STAND = REPOSITORY.parent / "shared" / "tools" / "stand.py"
+MIB = 1 << 20
+RUNS = int(os.environ.get("BENCH_RUNS", "5"))
+
+Contender = Callable[..., Any]
+
+
+def client_environment(url: str) -> dict[str, str]:
+    """Keeps every client on `url`, without credentials."""
+    return {
+        "STORAGE_EMULATOR_HOST": url,
+        "CLOUD_STORAGE_EMULATOR_ENDPOINT": url,
+        "RUNAI_STREAMER_GCS_USE_ANONYMOUS_CREDENTIALS": "1",
+        "NO_GCE_CHECK": "true",
+        "GCSFS_NO_TELEMETRY": "1",
+        "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
+        "DISABLE_GCS_PYTHON_CLIENT_OTEL_BUCKET_METADATA": "true",
+    }
+
+
+@contextmanager
+def _serving(*command: object) -> Iterator[str]:
+    with subprocess.Popen([sys.executable, *map(str, command)], stdout=subprocess.PIPE) as server:
+        try:
+            assert server.stdout
+            yield server.stdout.readline().decode().split()[-1]
+        finally:
+            server.terminate()
+
+
+@contextmanager
+def emulator(profile: str, *flags: object) -> Iterator[str]:
+    """The emulator in a process of its own, with an empty bucket named "bucket"."""
+    plain = ("--scheme", "http", "--port", 0, "--profile", profile)
+    with _serving("-m", "tffs_emulator", *plain, *flags) as url:
+        document = json.dumps({"name": "bucket"}).encode()
+        headers = {"Content-Type": "application/json"}
+        creation = urllib.request.Request(f"{url}/storage/v1/b?project=p", document, headers)
+        urllib.request.urlopen(creation).close()
+        yield url
+
+
+@contextmanager
+def reading_server(root: Path, profile: str, certificate: Path | None = None) -> Iterator[str]:
+    """Serves the folders in `root` as buckets: the stand if it is at hand, else the emulator."""
+    if STAND.exists():
+        command = [STAND, root, *(["--tls", certificate] if certificate else [])]
+    else:
+        tls = ["https", "--cert-location", certificate] if certificate else ["http"]
+        command = ["-m", "tffs_emulator", "--port", 0, "--data", root, "--scheme", *tls]
+    with _serving(*command, "--profile", profile) as url:
+        yield url
+
+
+def _memory(field: str) -> int:
+    status = Path("/proc/self/status").read_text()
+    return int(status.partition(field + ":")[2].split()[0]) * 1024
+
+
+class Clock:
+    """Measures its `with` block: seconds, and how far resident memory grew at its peak."""
+
+    def __enter__(self) -> None:
+        Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak so far.
+        self._resident = _memory("VmRSS")
+        self._cpu, self._began = time.process_time(), time.perf_counter()
+
+    def __exit__(self, *_: object) -> None:
+        self.seconds = time.perf_counter() - self._began
+        self.cpu = time.process_time() - self._cpu
+        self.growth = _memory("VmHWM") - self._resident
+
+
+@dataclass(frozen=True)
+class Result:
+    seconds: float
+    cpu: float
+    growth: int
+    extra: Any
+
+
+def run_once(contender: Contender, environment: Mapping[str, str], **arguments: Any) -> Result:
+    # On a virtual machine, first-touch page faults can outweigh the work itself.
+    subprocess.run([sys.executable, "-c", "bytearray(b'x') * (3 << 30)"], check=True)
+    spec = sys.modules[contender.__module__].__spec__
+    assert spec, "run a benchmark as `python -m benchmarks.NAME`"
+    call = json.dumps([spec.name, contender.__name__, arguments], default=str)
+    child = subprocess.run(
+        [sys.executable, "-m", "benchmarks.harness", call],
+        env={**os.environ, **client_environment("http://127.0.0.1:9"), **environment},
+        cwd=REPOSITORY,
+        capture_output=True,
+        text=True,
+    )
+    if child.returncode:
+        raise RuntimeError(f"{contender.__name__} failed:\n{child.stderr[-3000:]}")
+    return Result(**json.loads(child.stdout.splitlines()[-1]))
+
+
+def compare(
+    title: str,
+    contenders: Mapping[str, Contender],
+    server: str = "",
+    *,
+    runs: int = RUNS,
+    environment: Mapping[str, str] | None = None,
+    **arguments: Any,
+) -> dict[str, Result]:
+    """Alternate the contenders, and print and return the median run of each."""
+    variables = {**(client_environment(server) if server else {}), **(environment or {})}
+    results: dict[str, list[Result]] = {name: [] for name in contenders}
+    for _ in range(runs):
+        for name, contender in contenders.items():
+            results[name].append(run_once(contender, variables, **arguments))
+    print(f"\n{title}")
+    medians = {}
+    for name, found in results.items():
+        times = [result.seconds for result in found]
+        median = medians[name] = found[times.index(statistics.median_low(times))]
+        print(
+            f"  {name:28} {median.seconds:7.3f} s ({min(times):.2f} to {max(times):.2f})"
+            f"  cpu {median.cpu:5.2f} s  +{median.growth / 1e6:5.0f} MB  {median.extra or ''}",
+            flush=True,
+        )
+    return medians
+
+
+def verdict(what: str, value: float, limit: float) -> None:
+    print(
+        f"  {what}: {value:.2f}, target at most {limit:g}: {'met' if value <= limit else 'MISSED'}"
+    )
+
+
+def _child() -> None:
+    module, name, arguments = json.loads(sys.argv[1])
+    clock = Clock()
+    extra = getattr(importlib.import_module(module), name)(clock, **arguments)
+    print(
+        json.dumps(
+            {"seconds": clock.seconds, "cpu": clock.cpu, "growth": clock.growth, "extra": extra}
+        ),
+        flush=True,
+    )
+    os._exit(0)  # Some peers take seconds to shut down.
+
+
+if __name__ == "__main__":
+    _child()

@@ -1,0 +1,134 @@
+"""Compressed files, through fsspec's codecs."""
+
+import io
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from tffs.backend import WritableFile
+from tffs.errors import InvalidArgumentError, UnimplementedError
+from tffs.options import MIB
+
+Codec = Callable[..., Any]
+
+_CANNOT_BE_CONTINUED = ("zip",)
+_LONGEST_APPENDED_STREAM = 4 * MIB
+
+
+def choose_compression(url: str, compression: str | None) -> str | None:
+    if compression is None:
+        return None
+    from fsspec.core import get_compression
+
+    try:
+        name: str | None = get_compression(url, compression)
+    except ValueError:
+        raise InvalidArgumentError(url, f"unknown compression {compression!r}") from None
+    return name
+
+
+def _codec(name: str) -> Codec:
+    from fsspec.compression import compr
+
+    codec: Codec = compr[name]
+    return codec
+
+
+class DecompressedFile(io.BufferedReader):
+    """Closes the file under it, which the codecs do not."""
+
+    def __init__(self, file: io.BufferedIOBase, compression: str) -> None:
+        self._file = file
+        super().__init__(_codec(compression)(file, mode="r"))
+
+    def close(self) -> None:
+        with self._file:
+            super().close()
+
+
+class _Sink(io.RawIOBase):
+    """Collects a codec's output. Not seekable, since what was taken from it is gone."""
+
+    def __init__(self) -> None:
+        self.pieces: list[bytes] = []
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        self.pieces.append(bytes(data))
+        return len(self.pieces[-1])
+
+    def close(self) -> None:
+        """Stay open, for codecs that close their file."""
+
+
+class CompressingFile(WritableFile):
+    """Whatever is published is a run of finished streams, which readers take as one.
+
+    An append sends each stream as one write, so that other writers cannot land inside it.
+    """
+
+    def __init__(self, writer: WritableFile, compression: str, *, appends: bool) -> None:
+        self.url, self._writer = writer.url, writer
+        self._compression, self._appends = compression, appends
+        self._sink = _Sink()
+        self._stream: Any = None
+        self._position = self._stream_start = 0
+        if appends:
+            self._require_continuable()
+        else:
+            self._begin()  # Even an empty file needs its header.
+
+    def _require_continuable(self) -> None:
+        if self._compression in _CANNOT_BE_CONTINUED:
+            raise UnimplementedError(self.url, f"a {self._compression} file cannot be added to")
+
+    def _begin(self) -> None:
+        self._stream = _codec(self._compression)(self._sink, mode="w")
+        self._stream_start = self._position
+
+    def write(self, data: bytes | memoryview, *, borrow: bool = False) -> None:
+        if self._stream is None:
+            self._require_continuable()
+            self._begin()
+        self._stream.write(data)
+        self._position += len(data)
+        if not self._appends:
+            self._pass_on()
+        elif self._position - self._stream_start >= _LONGEST_APPENDED_STREAM:
+            self._finish()
+
+    def _pass_on(self) -> None:
+        if pieces := self._sink.pieces:
+            self._sink.pieces = []
+            self._writer.write(b"".join(pieces))
+
+    def _finish(self) -> None:
+        if self._stream is not None:
+            stream, self._stream = self._stream, None
+            stream.close()
+            self._pass_on()
+
+    def tell(self) -> int:
+        return self._position
+
+    def flush(self) -> None:
+        if self._appends:
+            self._finish()
+        self._writer.flush()
+
+    def sync(self) -> None:
+        self._finish()
+        self._writer.sync()
+
+    def close(self) -> None:
+        self._finish()
+        self._writer.close()
+
+    def discard(self) -> None:
+        with suppress(OSError, ValueError):
+            if self._stream is not None:
+                self._stream.close()
+        self._stream, self._sink.pieces = None, []
+        self._writer.discard()

@@ -1,0 +1,5 @@
+"""The fsspec filesystem."""
+
+from tffs.filesystem.core import TffsFileSystem
+
+__all__ = ["TffsFileSystem"]
