@@ -1,5 +1,6 @@
 """An open checkpoint, and its entries."""
 
+import math
 import warnings
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
@@ -13,10 +14,10 @@ from tffs.tensors.dtypes import STRING, Array, as_bytes
 from tffs.tensors.frameworks import Framework
 from tffs.tensors.index import Index, Record, Sources, quoted
 from tffs.tensors.memory import allocate
-from tffs.tensors.names import Names, choose, first_matches, listed, unknown_tensor
+from tffs.tensors.names import Names, as_patterns, choose, first_matches, listed, unknown_tensor
 from tffs.tensors.progress import ProgressArgument, reporting
 from tffs.tensors.reading import DEFAULT_MEMORY, Job, in_storage_order, read_one, read_tensors
-from tffs.tensors.selection import select, share_of
+from tffs.tensors.selection import select, share_of, split_rows
 
 if TYPE_CHECKING:
     from tffs.tensors.filling import LoadReport
@@ -64,12 +65,19 @@ class Entry:
             ranges, rest = select(record.shape, key)
         except IndexError as error:
             raise IndexError(f"{framework.url}: tensor {quoted(record.name)}: {error}") from None
-        is_whole = ranges == tuple(map(range, record.shape))
-        block = read_one(framework.url, Job(record, None if is_whole else ranges))
+        runs = [ranges]
+        if all(not (piece.decode or piece.view) for piece in record.pieces):
+            runs, rest = split_rows(
+                ranges, rest, math.prod(record.shape[1:]) * record.dtype.itemsize
+            )
+        whole = tuple(map(range, record.shape))
+        jobs = [Job(record, None if run == whole else run) for run in runs]
+        blocks = [block for _, block in read_tensors(framework.url, jobs)]
+        block = np.concatenate(blocks) if len(blocks) > 1 else blocks[0]
         picked = block[rest]
         if not isinstance(picked, np.ndarray) and framework.name == "numpy":
             return picked
-        return framework.convert(record, _compact(np.asarray(picked), block))
+        return framework.convert(record, _compact(np.asarray(picked, block.dtype), blocks[0]))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         # Without this numpy would read row by row, with a request for each.
@@ -89,6 +97,10 @@ def _compact(picked: Array, block: Array) -> Array:
     (memory,) = allocate([picked.nbytes])
     memory[:] = as_bytes(np.ascontiguousarray(picked)) if picked.size else 0
     return memory.view(picked.dtype).reshape(picked.shape)
+
+
+def _is_whole(number: object) -> bool:
+    return isinstance(number, int | np.integer)
 
 
 class Checkpoint(Mapping[str, Entry]):
@@ -169,17 +181,18 @@ class Checkpoint(Mapping[str, Entry]):
 
         Parts are as `numpy.array_split` makes them. A tensor that matches nothing comes whole.
         """
-        if not 0 <= rank < world_size:
-            raise InvalidArgumentError(self.url, f"there is no rank {rank} among {world_size}")
+        if not (_is_whole(rank) and _is_whole(world_size) and 0 <= rank < world_size):
+            raise InvalidArgumentError(self.url, f"there is no rank {rank!r} among {world_size!r}")
         axes = first_matches(self.url, self._index.records, split)
         jobs = [Job(record) for record in self._choose(names)]
         for job in jobs:
             name, shape = job.record.name, job.record.shape
             if (axis := axes.get(name)) is None:
                 continue
-            if not -len(shape) <= axis < len(shape):
+            if not (_is_whole(axis) and -len(shape) <= axis < len(shape)):
                 raise InvalidArgumentError(
-                    self.url, f"tensor {quoted(name)} of shape {shape} has no axis {axis} to split"
+                    self.url,
+                    f"tensor {quoted(name)} of shape {shape} has no axis {axis!r} to split",
                 )
             ranges = list(map(range, shape))
             ranges[axis] = share_of(shape[axis], rank, world_size)
@@ -222,12 +235,12 @@ class Checkpoint(Mapping[str, Entry]):
     def __repr__(self) -> str:
         return f"Checkpoint({self.url!r}, format={self.format!r}, tensors={len(self)})"
 
-    def _choose(self, names: Names) -> list[Record]:
+    def _choose(self, names: Names, stacklevel: int = 3) -> list[Record]:
         """The records to read. Only one asked for by its exact name must be deliverable."""
-        patterns = None if names is None else [names] if isinstance(names, str) else list(names)
-        records, exact = self._index.records, set(patterns or ())
+        records, patterns = self._index.records, as_patterns(names)
+        matched, exact = choose(self.url, records, patterns), set(patterns or ())
         chosen, left_out = [], list(self._index.skipped if names is None else ())
-        for name in choose(self.url, records, patterns):
+        for name in matched:
             if name in exact:
                 self._framework.admit(records[name])
             if self._framework.obstacle(records[name]):
@@ -238,7 +251,7 @@ class Checkpoint(Mapping[str, Entry]):
             reason = self.skipped[left_out[0]]
             warnings.warn(
                 f"{self.url}: left out {listed(left_out)} ({reason}); see Checkpoint.skipped",
-                stacklevel=3,
+                stacklevel=stacklevel,
             )
         return chosen
 

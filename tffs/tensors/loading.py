@@ -1,23 +1,27 @@
 """`tffs.load` and `tffs.open_checkpoint`."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any, TypeVar
 
 import numpy as np
 
 from tffs import paths
 from tffs.backends.posix.reader import PosixRandomAccessFile
-from tffs.errors import InvalidArgumentError
+from tffs.errors import AbortedError, InvalidArgumentError
 from tffs.storage import get_storage
 from tffs.tensors.checkpoint import Checkpoint
 from tffs.tensors.dtypes import Array
 from tffs.tensors.frameworks import get_framework
 from tffs.tensors.index import Record, Source, Sources
 from tffs.tensors.locating import find_index
-from tffs.tensors.names import Names
+from tffs.tensors.names import Names, as_patterns
 from tffs.tensors.preparation import prepare
 from tffs.tensors.progress import ProgressArgument
 from tffs.tensors.reading import Job, plain_piece
+
+_READINGS = 5
+_Result = TypeVar("_Result")
 
 
 def open_checkpoint(
@@ -54,19 +58,28 @@ def load(
     """
     if mmap and not paths.is_local(resolved := paths.resolve(url)):
         raise InvalidArgumentError(resolved, "mmap=True needs a local file")
-    with open_checkpoint(url, framework, device=device, storage_options=storage_options) as opened:
-        records = opened._choose(names)
-        if not mmap:
-            return opened._collect([Job(record) for record in records], progress)
-        mapped = _map(records)
-        rest = [Job(record) for record in records if record not in mapped]
-        copied, convert = opened._collect(rest, progress), opened._framework.convert
-        return {
-            record.name: convert(record, mapped[record])
-            if record in mapped
-            else copied[record.name]
-            for record in records
-        }
+
+    def read() -> dict[str, Any]:
+        options = {"device": device, "storage_options": storage_options}
+        with open_checkpoint(url, framework, **options) as opened:
+            records = opened._choose(patterns, stacklevel=5)
+            mapped = _map(records) if mmap else {}
+            copied = opened._collect([Job(r) for r in records if r not in mapped], progress)
+        if not mapped:
+            return copied
+        convert = opened._framework.convert
+        return {r.name: convert(r, mapped[r]) if r in mapped else copied[r.name] for r in records}
+
+    patterns = as_patterns(names)
+    return again_if_replaced(read)
+
+
+def again_if_replaced(read: Callable[[], _Result]) -> _Result:
+    """GCS drops the version being read when a save replaces it. Then read the new one."""
+    for _ in range(_READINGS - 1):
+        with suppress(AbortedError):
+            return read()
+    return read()
 
 
 def _map(records: list[Record]) -> dict[Record, Array]:

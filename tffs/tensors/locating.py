@@ -34,7 +34,13 @@ def find_index(sources: Sources, url: str) -> Index:
     for _ in range(_REOPENINGS):
         source = _find_file(sources, url)
         if source is None:
-            return _search_listing(sources, url)
+            try:
+                return _search_listing(sources, url)
+            except (NotFoundError, AbortedError, InvalidArgumentError):
+                # Between a single file and shards, a save can slip past both of their probes.
+                sources.forget()
+                if (source := _find_file(sources, url)) is None:
+                    raise
         try:
             return read_index(sources, source)
         except (NotFoundError, AbortedError):
@@ -65,8 +71,7 @@ def _find_file(sources: Sources, url: str) -> Source | None:
         return first_existing(sources, [paths.join(paths.parent(url), f"{prefix}.index"), url])
     if not name.endswith(_SURELY_A_FILE):
         return first_existing(sources, [url, *beside, *within])
-    # Trying `url` again last covers a save that swaps an index for a single file meanwhile.
-    return first_existing(sources, [url]) or first_existing(sources, [*beside, *within, url])
+    return first_existing(sources, [url]) or first_existing(sources, [*beside, *within])
 
 
 def _with_suffix(url: str, suffix: str) -> str:

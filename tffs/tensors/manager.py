@@ -1,6 +1,5 @@
 """Numbered training checkpoints in one folder."""
 
-import json
 import operator
 import os
 import re
@@ -9,6 +8,7 @@ import warnings
 from collections.abc import Mapping
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import cache, partial
 from typing import Any, Self
 
 import numpy as np
@@ -22,8 +22,8 @@ from tffs.tensors.formats import manifest
 from tffs.tensors.formats.detection import parse_json
 from tffs.tensors.formats.safetensors import PRIVATE_PREFIX
 from tffs.tensors.frameworks import get_framework
-from tffs.tensors.index import blame, read_index_file
-from tffs.tensors.loading import open_checkpoint
+from tffs.tensors.index import Index, blame, read_index_file
+from tffs.tensors.loading import again_if_replaced, open_checkpoint
 from tffs.tensors.outgoing import InMemory, framework_of
 from tffs.tensors.reading import Job
 from tffs.tensors.safetensors_writer import require_writable, write_file
@@ -78,14 +78,14 @@ class CheckpointManager:
         require_writable(self.url, supply.tensors)
         replaced = self._admit(step, overwrite)
         if wait:
-            self._write(step, json.dumps(tree), supply, replaced, overwrite)
+            self._write(step, tree, supply, replaced, overwrite)
             return
         supply = InMemory(self.url, {name: _snapshot(value) for name, value in tensors.items()})
         outcome: Future[None] = Future()
 
         def run() -> None:
             try:
-                self._write(step, json.dumps(tree), supply, replaced, overwrite)
+                self._write(step, tree, supply, replaced, overwrite)
             except BaseException as error:
                 outcome.set_exception(error)
                 # The script may end without another call, and must not lose a step in silence.
@@ -130,18 +130,25 @@ class CheckpointManager:
 
     def load(self, step: int | None = None, framework: str | None = None) -> Any:
         """The state as it was saved. Tensors come back in their own framework, on the CPU."""
-        with self.open(step) as opened:
-            index = opened._index
-            arrays = opened._collect([Job(record) for record in index.records.values()], False)
+
+        def read() -> tuple[Index, dict[str, Any]]:
+            with self.open(step) as opened:
+                jobs = [Job(record) for record in opened._index.records.values()]
+                return opened._index, opened._collect(jobs, False)
+
+        self.wait()  # Outside the retries, which must not swallow a failed save.
+        index, arrays = again_if_replaced(read)
+        frameworks = cache(partial(get_framework, index.url))
 
         def tensor(saved_as: str, name: str) -> Any:
             if saved_as == "scalar":
                 return arrays[name][()]
-            chosen = get_framework(index.url, framework or saved_as)
+            chosen = frameworks(framework or saved_as)
             chosen.admit(index.records[name])
             return chosen.convert(index.records[name], arrays[name])
 
-        return state_tree.rebuild(json.loads(index.private[_STATE_KEY]), tensor)
+        with blame(index.url):
+            return state_tree.rebuild(index.private.get(_STATE_KEY, ""), tensor)
 
     def __enter__(self) -> Self:
         return self

@@ -17,11 +17,16 @@ class UnknownTensorError(NotFoundError, KeyError):
     """Also a KeyError, since a checkpoint is a Mapping."""
 
 
+def as_patterns(names: Names) -> list[str] | None:
+    if names is None:
+        return None
+    return list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+
+
 def choose(url: str, known: Collection[str], names: Names) -> list[str]:
     """The names that any of `names` matches, each once. Each must match something."""
-    if names is None:
+    if (patterns := as_patterns(names)) is None:
         return list(known)
-    patterns = [names] if isinstance(names, str) else names
     return list(dict.fromkeys(name for each in patterns for name in matches(url, known, each)))
 
 

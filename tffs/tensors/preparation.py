@@ -51,6 +51,7 @@ def _locate_nested(nested: dict[Piece, Record]) -> None:
         for piece in nested
         for start, data in _without_overlap(edges[piece]).items()
     )
+    located = {}
     for piece, record in nested.items():
         window = _Window(piece.source.file, piece.offset, piece.size)
         window.held = {start: bytes(data) for start, data in edges.pop(piece).items()}
@@ -59,7 +60,12 @@ def _locate_nested(nested: dict[Piece, Record]) -> None:
             found = piece.locate(window)
         found.source, found.origin = piece.source, piece.origin
         found.offset += piece.offset
-        record.pieces[record.pieces.index(piece)] = found
+        located[piece] = found
+    for record in set(nested.values()):
+        # One place at a time, since another thread may be locating other pieces of this tensor.
+        for place, piece in enumerate(record.pieces):
+            if piece in located:
+                record.pieces[place] = located[piece]
 
 
 def _without_overlap(edges: dict[int, bytearray]) -> dict[int, bytearray]:

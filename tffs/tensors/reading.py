@@ -17,6 +17,7 @@ from tffs.tensors.index import Piece, Record, Shape, blame, damaged, quoted
 from tffs.tensors.memory import allocate
 from tffs.tensors.plan import Limits, Part, Paste, Ranges, plan_piece
 from tffs.tensors.preparation import prepare
+from tffs.tensors.progress import Meter
 
 DEFAULT_MEMORY = 192 * MIB
 _GROUPS_IN_FLIGHT = 6
@@ -83,6 +84,7 @@ def read_tensors(
     groups = deque(_group(works, group_size, count_results=bool(max_memory)))
     del works
     left = sum(group.size for group in groups)
+    meter = Meter(progress, left, sum(job.nbytes for job in jobs)) if progress else None
     for group in groups:
         if group.scratch:
             group.part_size = box_size
@@ -98,11 +100,9 @@ def read_tensors(
             while groups and (not flying or used + groups[0].cost <= window):
                 flying.append(groups.popleft())
                 used += flying[-1].cost
-                flying[-1].start(url, coverage)
+                flying[-1].start(url, coverage, meter)
             for work in flying[0].finish():
                 used -= work.cost
-                if progress:
-                    progress(work.job.nbytes)
                 yield work.job, work.take()
             used -= flying.popleft().scratch_size
     finally:
@@ -200,7 +200,8 @@ def _plan(jobs: Sequence[Job], window: int) -> tuple[list[_Work], int | None]:
     for job in jobs:
         record = job.record
         if job.ranges is None and (piece := plain_piece(record)):
-            parts = [Part(piece, piece.offset, piece.size, 0, piece.checksum is not None)]
+            whole = Part(piece, piece.offset, piece.size, 0, piece.checksum is not None)
+            parts = [whole] if piece.size else []
         else:
             ranges = tuple(map(range, record.shape)) if job.ranges is None else job.ranges
             parts = [
@@ -255,7 +256,7 @@ class _Group:
             self.cost += part.size
         self.size += part.size
 
-    def start(self, url: str, coverage: Coverage) -> None:
+    def start(self, url: str, coverage: Coverage, progress: Progress | None) -> None:
         try:
             self._allocate()
         except MemoryError:
@@ -270,7 +271,9 @@ class _Group:
                     continue
                 staged.add(_span(part))
             reads.append(Read(part.piece.source.file, part.offset, self._buffer(work, part)))
-        self.batch = start_reads(reads, coverage=coverage, part_size=self.part_size)
+        self.batch = start_reads(
+            reads, coverage=coverage, progress=progress, part_size=self.part_size
+        )
 
     def _allocate(self) -> None:
         fresh = []

@@ -7,9 +7,10 @@ from contextlib import closing, suppress
 from functools import partial
 
 from tffs import paths
-from tffs.backend import Backend, WriteOptions, find_stat
+from tffs.backend import Backend, Stat, WriteOptions, find_stat
 from tffs.checksums import crc32c
 from tffs.errors import InvalidArgumentError, NotFoundError, PermissionDeniedError, StatusError
+from tffs.options import MIB
 from tffs.tasks import run_each
 from tffs.tensors.formats import shard_index
 from tffs.tensors.formats.detection import parse_json
@@ -38,22 +39,21 @@ def write_checkpoint(
     single = _single_file_url(backend, url, is_folder=is_folder, may_shard=may_shard)
     index = single + _INDEX_SUFFIX
     backend.ensure_parent(single)
+    # Each save deletes only the version it saw beforehand, so rivals cannot delete both layouts.
     if len(shards) == 1 and not wants_index:
+        old_index, superseded = _read_old_index(backend, index)
         write_file(backend, single, supply, supply.tensors, metadata)
-        if (superseded := _shards_named_by(backend, index)) is not None:
-            _delete(backend, [index])
+        _delete_version(backend, old_index)
     else:
         weight_map = _write_shards(backend, single, supply, shards, metadata)
-        superseded = _shards_named_by(backend, index)
+        old_single, (_, superseded) = _visible(backend, single), _read_old_index(backend, index)
         with backend.open_writable(index, WriteOptions(content_type="application/json")) as writer:
             writer.write(shard_index.build(weight_map, sum(t.nbytes for t in supply.tensors)))
-        _delete(backend, [single])
+        _delete_version(backend, old_single)
     # Only names that a save made: another tool's shards may belong to another index too.
     ours = re.compile(re.escape(_stem(single)) + r"-[0-9a-f]{12}-\d{5,}-of-\d{5,}\.safetensors")
     folder = paths.parent(single)
-    _delete(
-        backend, [paths.join(folder, name) for name in superseded or () if ours.fullmatch(name)]
-    )
+    _delete(backend, [paths.join(folder, name) for name in superseded if ours.fullmatch(name)])
 
 
 def require_writable(url: str, tensors: Iterable[Outgoing]) -> None:
@@ -73,9 +73,9 @@ def _single_file_url(backend: Backend, url: str, *, is_folder: bool, may_shard: 
     is_named_file = url.endswith(_SUFFIX) and not is_folder
     if is_named_file and not (paths.is_local(url) and os.path.isdir(url)):
         return url
-    if found := find_stat(backend, url):
+    if found := _visible(backend, url):
         is_folder = found.is_dir
-    elif find_stat(backend, url + _INDEX_SUFFIX):
+    elif _visible(backend, url + _INDEX_SUFFIX):
         is_folder = False
     else:
         is_folder = is_folder or may_shard
@@ -109,24 +109,34 @@ def _write_shards(
     return {t.name: name for name, shard in zip(names, shards, strict=True) for t in shard}
 
 
-def _shards_named_by(backend: Backend, index: str) -> set[str] | None:
-    """None if there is no index there, as far as we may see."""
+def _visible(backend: Backend, url: str) -> Stat | None:
+    """Someone who may only create objects can see none, and can have nothing to replace."""
     try:
-        with backend.open_random_access(index, head=1 << 20) as file:
-            return set(shard_index.shard_names(index, parse_json(read_index_file(file))).values())
-    except (NotFoundError, PermissionDeniedError, InvalidArgumentError, Malformed):
+        return find_stat(backend, url)
+    except PermissionDeniedError:
         return None
+
+
+def _read_old_index(backend: Backend, url: str) -> tuple[Stat | None, set[str]]:
+    """The index there, if there is one, and the shards that it names."""
+    try:
+        with backend.open_random_access(url, head=MIB) as file:
+            names = shard_index.shard_names(url, parse_json(read_index_file(file)))
+            return file.stat, set(names.values())
+    except (NotFoundError, PermissionDeniedError, InvalidArgumentError, Malformed):
+        return None, set()
+
+
+def _delete_version(backend: Backend, stat: Stat | None) -> None:
+    if stat and not stat.is_dir:
+        with suppress(NotFoundError):
+            backend.delete_file(stat.url, stat)
 
 
 def _delete(backend: Backend, urls: Sequence[str]) -> None:
     def delete(url: str) -> None:
-        try:
+        with suppress(NotFoundError):
             backend.delete_file(url)
-        except NotFoundError:
-            pass
-        except PermissionDeniedError:  # Someone who may only create is told so for absent names.
-            if find_stat(backend, url):
-                raise
 
     run_each(delete, urls)
 

@@ -45,6 +45,8 @@ def write(
     storage_options: Mapping[str, Any] | None,
 ) -> None:
     resolved, is_folder = paths.resolve(url), paths.text_of(url).endswith("/")
+    if not isinstance(metadata, Mapping):
+        raise InvalidArgumentError(resolved, f"metadata is a dict, not {quoted(metadata)}")
     for key, value in metadata.items():
         if not (is_text(key) and is_text(value)) or key.startswith(PRIVATE_PREFIX):
             raise InvalidArgumentError(

@@ -5,8 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from tffs.options import KIB
 from tffs.tensors.index import Shape
 from tffs.tensors.plan import Ranges
+
+_GAP_WORTH_A_REQUEST = 256 * KIB
 
 
 def select(shape: Shape, key: Any) -> tuple[Ranges, tuple[Any, ...]]:
@@ -35,6 +38,23 @@ def select(shape: Shape, key: Any) -> tuple[Ranges, tuple[Any, ...]]:
             ranges += map(range, sizes)
             rest.append(item)
     return (*ranges, *map(range, shape[len(ranges) :])), tuple(rest)
+
+
+def split_rows(
+    ranges: Ranges, rest: tuple[Any, ...], row_size: int
+) -> tuple[list[Ranges], tuple[Any, ...]]:
+    """Skip the long gaps among rows that a list or mask picks. `rest` then indexes the runs joined."""
+    rows = rest[0] if rest else None
+    if isinstance(rows, np.ndarray) and rows.dtype == bool and rows.ndim == 1:
+        rows = np.flatnonzero(rows)
+    if not isinstance(rows, np.ndarray) or rows.dtype == bool or not rows.size or not ranges[0]:
+        return [ranges], rest
+    distinct = np.unique(rows)
+    gaps = np.flatnonzero((np.diff(distinct) - 1) * row_size > _GAP_WORTH_A_REQUEST)
+    runs = [range(run[0], run[-1] + 1) for run in np.split(distinct, gaps + 1)]
+    kept = np.concatenate([np.arange(run.start, run.stop) for run in runs])
+    split = [(ranges[0][run.start : run.stop], *ranges[1:]) for run in runs]
+    return split, (np.searchsorted(kept, rows), *rest[1:])
 
 
 def _plain(item: Any) -> Any:

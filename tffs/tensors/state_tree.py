@@ -4,13 +4,14 @@ A plain value stands for itself. Anything else is a list that starts with its ki
 """
 
 import base64
+import json
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from tffs.errors import InvalidArgumentError
+from tffs.errors import InvalidArgumentError, StatusError
 from tffs.tensors.index import Malformed, quoted
 from tffs.tensors.outgoing import framework_of
 
@@ -20,7 +21,7 @@ _SEQUENCES = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS = {"Counter": Counter, "OrderedDict": OrderedDict, "dict": dict}
 
 
-def flatten(url: str, state: Any) -> tuple[Any, dict[str, Any]]:
+def flatten(url: str, state: Any) -> tuple[str, dict[str, Any]]:
     """The tree, and the tensors by the dotted names that it refers to them by."""
     tensors: dict[str, Any] = {}
 
@@ -61,15 +62,24 @@ def flatten(url: str, state: Any) -> tuple[Any, dict[str, Any]]:
     def refuse(path: tuple[Any, ...], cause: str) -> InvalidArgumentError:
         return InvalidArgumentError(url, f"cannot save {quoted(_dotted(path))}: {cause}")
 
-    return encode(state, ()), tensors
+    return json.dumps(encode(state, ())), tensors
 
 
 def _dotted(path: tuple[Any, ...]) -> str:
     return ".".join(map(str, path)) or "state"
 
 
-def rebuild(tree: Any, tensor: Callable[[str, str], Any]) -> Any:
+def rebuild(text: str, tensor: Callable[[str, str], Any]) -> Any:
     """`tensor` is given the framework that a tensor was saved from, and its name."""
+    try:
+        return _decode(json.loads(text), tensor)
+    except StatusError:
+        raise
+    except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
+        raise Malformed("its record of the training state is damaged") from error
+
+
+def _decode(tree: Any, tensor: Callable[[str, str], Any]) -> Any:
     match tree:
         case None | bool() | int() | str():
             return tree
@@ -82,10 +92,10 @@ def rebuild(tree: Any, tensor: Callable[[str, str], Any]) -> Any:
         case ["bytes", str(text)]:
             return base64.b64decode(text)
         case [str(kind), list(items)] if kind in _SEQUENCES:
-            return _SEQUENCES[kind](rebuild(item, tensor) for item in items)
+            return _SEQUENCES[kind](_decode(item, tensor) for item in items)
         case [str(kind), list(pairs), versions] if kind in _MAPPINGS:
-            mapping = _MAPPINGS[kind]({rebuild(k, tensor): rebuild(v, tensor) for k, v in pairs})
+            mapping = _MAPPINGS[kind]({_decode(k, tensor): _decode(v, tensor) for k, v in pairs})
             if versions is not None and kind == "OrderedDict":
-                mapping._metadata = rebuild(versions, tensor)
+                mapping._metadata = _decode(versions, tensor)
             return mapping
-    raise Malformed("its record of the training state is damaged")
+    raise ValueError(f"unknown kind of value {quoted(tree)}")

@@ -23,6 +23,7 @@ from tffs.tensors.index import Index, Malformed, Source, Sources, blame, quoted,
 _HEAD = 128 * KIB  # About a millisecond on one stream, and the header of a thousand tensors.
 _TABLE_MAGIC = bytes.fromhex("57fb808b247547db")
 _TORCH_LEGACY_MAGIC = bytes.fromhex("8a0a6cfc9c46f9206aa85019")
+_PICKLE_STARTS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 _LOOKALIKES = (
     (b"version https://git-lfs", "a Git LFS pointer, not the file itself; run `git lfs pull`"),
     (b"/annex/objects/", "a git-annex pointer, not the file itself; run `git annex get`"),
@@ -139,22 +140,24 @@ def _recognise(file: RandomAccessFile) -> str:
 
 
 def _unknown(file: RandomAccessFile, start: bytes, text: bytes) -> Exception:
-    looks = next((what for magic, what in _LOOKALIKES if text.startswith(magic)), "")
     name = paths.basename(file.url)
+    is_text = start.isascii() and b"\0" not in start
     if not file.size:
         return Malformed("the file is empty")
-    if not looks and (name.endswith(".index") or start.startswith(b"\x00\x00")):
-        return Malformed("it has no table footer; as a TensorFlow index it was probably cut short")
-    if not looks and name.endswith(".safetensors") and not start.isascii():
-        return Malformed("it does not begin with a safetensors header, so it is probably damaged")
-    if ".data-" in name:
+    if known := [what for magic, what in _LOOKALIKES if text.startswith(magic)]:
+        looks = known[0]
+    elif ".data-" in name:
         looks = "a TensorFlow data shard, and the .index beside it is missing"
     elif start[257:262] == b"ustar":
         looks = "a tar archive; unpack it first (torch's tar format of 2016 is not supported)"
-    elif start[:1] == b"\x80" and start[1:2] in b"\x02\x03\x04\x05":
+    elif start.startswith(_PICKLE_STARTS):
         looks = "a plain pickle, which tffs never runs; write it with torch.save"
-    elif not looks:
-        looks = f"{'text' if start.isascii() else 'binary data'} that starts {start[:24]!r}"
+    elif not is_text and name.endswith(".safetensors"):
+        return Malformed("it has no safetensors header, so it is probably truncated or damaged")
+    elif not is_text and (name.endswith(".index") or start.startswith(b"\x00\x00")):
+        return Malformed("it has no table footer; as a TensorFlow file it was probably cut short")
+    else:
+        looks = f"{'text' if is_text else 'binary data'} that starts {start[:24]!r}"
     return InvalidArgumentError(
         file.url, f"not a checkpoint that tffs knows: it looks like {looks}"
     )
