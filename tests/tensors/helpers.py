@@ -61,7 +61,7 @@ def bytes_downloaded(gcs):
 def noise(shape, dtype="float32", seed=0):
     """Arbitrary bits, so that a value read from the wrong place cannot pass."""
     dtype, random = np.dtype(dtype), np.random.default_rng(seed)
-    if dtype == bool:
+    if dtype.kind == "b":
         return np.asarray(random.random(shape) < 0.5)
     size = int(np.prod(shape)) * dtype.itemsize
     return np.frombuffer(bytearray(random.bytes(size)), dtype).reshape(shape)

@@ -145,7 +145,7 @@ import tffs
 def die_at(count):
     events = itertools.count()
     def hook(event, _):
-        if event in ("open", "os.rename", "os.link", "os.remove", "os.mkdir", "os.rmdir", "request"):
+        if event in ("open", "request") or event.startswith("os.") and event != "os.kill":
             if next(events) == count:
                 os.kill(os.getpid(), signal.SIGKILL)
     sys.addaudithook(hook)

@@ -10,7 +10,16 @@ import pytest
 
 import tffs
 from tests.tensors import samples
-from tests.tensors.helpers import assert_same, copy_tree, downloads, from_torch, get, noise, put
+from tests.tensors.helpers import (
+    assert_same,
+    copy_tree,
+    downloads,
+    from_torch,
+    get,
+    noise,
+    output_of,
+    put,
+)
 from tffs import errors
 
 pytestmark = [pytest.mark.heavy, pytest.mark.filterwarnings("ignore")]
@@ -133,6 +142,12 @@ def test_safetensors_both_ways(root, torch):
     del tensors["float8_e8m0fnu"]  # Their loader for bytes lacks it.
     tffs.save(f"{root}/ours", tensors)
     assert_same_torch(safetensors.torch.load(get(f"{root}/ours")), tensors)
+
+
+def test_loading_to_torch_needs_no_ml_dtypes(tmp_path, torch):
+    tffs.save(tmp_path / "m", of_every_type(torch))
+    script = "import sys, tffs; tffs.load(sys.argv[1], 'torch'); print('ml_dtypes' in sys.modules)"
+    assert output_of(script, tmp_path / "m") == "False"
 
 
 def test_torch_takes_a_tensor_without_a_copy(tmp_path, torch):

@@ -9,10 +9,11 @@ from tffs import paths
 from tffs.errors import InvalidArgumentError
 from tffs.tensors.frameworks import get_framework, require
 from tffs.tensors.index import Record, quoted
+from tffs.tensors.jobs import Job, in_storage_order
 from tffs.tensors.loading import open_checkpoint
 from tffs.tensors.names import Names, first_matches
 from tffs.tensors.plan import Ranges
-from tffs.tensors.reading import DEFAULT_MEMORY, Job, in_storage_order, read_tensors
+from tffs.tensors.reading import DEFAULT_MEMORY, read_tensors
 
 __all__ = ["load_sharded"]
 

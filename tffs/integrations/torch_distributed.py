@@ -25,7 +25,7 @@ from tffs.tensors.index import (
     quoted,
     read_index_file,
 )
-from tffs.tensors.reading import Job
+from tffs.tensors.jobs import Job
 
 __all__ = ["TffsReader"]
 
@@ -79,7 +79,7 @@ class TffsReader(dcp.StorageReader):  # type: ignore[misc, name-defined]
         self._url, self._metadata = paths.resolve(checkpoint_id or self._url), None
 
     def read_metadata(self, *_: Any, **kwargs: Any) -> Any:
-        """A save without collectives leaves metadata for each rank, which torch asks for by rank."""
+        """A save without collectives leaves metadata for each rank, which torch then names."""
         rank = kwargs.get("rank")
         url = paths.join(self._url, ".metadata" if rank is None else f"__{rank}.metadata")
         with open_for_index(self._sources().at(url)) as file, blame(url):

@@ -13,10 +13,11 @@ from tffs.reads import Progress
 from tffs.tensors.dtypes import STRING, Array, as_bytes
 from tffs.tensors.frameworks import Framework
 from tffs.tensors.index import Index, Record, Sources, quoted
+from tffs.tensors.jobs import Job, in_storage_order
 from tffs.tensors.memory import allocate
 from tffs.tensors.names import Names, as_patterns, choose, first_matches, listed, unknown_tensor
 from tffs.tensors.progress import ProgressArgument, reporting
-from tffs.tensors.reading import DEFAULT_MEMORY, Job, in_storage_order, read_one, read_tensors
+from tffs.tensors.reading import DEFAULT_MEMORY, read_tensors
 from tffs.tensors.selection import select, share_of, split_rows
 
 if TYPE_CHECKING:
@@ -56,7 +57,8 @@ class Entry:
     def read(self) -> "Tensor":
         from tffs.tensors.tensor import Tensor
 
-        return Tensor(read_one(self._framework.url, Job(self._record)))
+        ((_, array),) = read_tensors(self._framework.url, [Job(self._record)])
+        return Tensor(array)
 
     def __getitem__(self, key: Any) -> Any:
         record, framework = self._record, self._framework
@@ -72,7 +74,9 @@ class Entry:
             )
         whole = tuple(map(range, record.shape))
         jobs = [Job(record, None if run == whole else run) for run in runs]
-        blocks = [block for _, block in read_tensors(framework.url, jobs)]
+        blocks = [
+            block for _, block in read_tensors(framework.url, jobs, as_bits=framework.takes_bits)
+        ]
         block = np.concatenate(blocks) if len(blocks) > 1 else blocks[0]
         picked = block[rest]
         if not isinstance(picked, np.ndarray) and framework.name == "numpy":
@@ -273,7 +277,13 @@ class Checkpoint(Mapping[str, Entry]):
         total = sum(job.nbytes for job in jobs) if progress else 0
         with reporting(progress, "Loading", total) as report:
             ordered = in_storage_order(jobs)
-            arrivals = read_tensors(self.url, ordered, max_memory=max_memory, progress=report)
+            arrivals = read_tensors(
+                self.url,
+                ordered,
+                max_memory=max_memory,
+                progress=report,
+                as_bits=self._framework.takes_bits,
+            )
             with closing(arrivals):
                 for job, array in arrivals:
                     yield job.record.name, self._framework.convert(job.record, array)

@@ -10,9 +10,10 @@ from tffs.reads import Progress
 from tffs.tensors.checkpoint import Checkpoint
 from tffs.tensors.formats.safetensors import PRIVATE_PREFIX
 from tffs.tensors.index import Record
+from tffs.tensors.jobs import Job, in_storage_order
 from tffs.tensors.names import choose
 from tffs.tensors.outgoing import Outgoing, is_text
-from tffs.tensors.reading import Job, in_storage_order, read_tensors
+from tffs.tensors.reading import read_tensors
 from tffs.tensors.saving import write
 
 _CONVERSION_MEMORY = 96 * MIB  # The upload's buffers come on top.
@@ -31,7 +32,7 @@ class Streamed:
     def values(self, wanted: Sequence[Outgoing]) -> Generator[Any, None, None]:
         jobs = [Job(self._records[tensor.name]) for tensor in wanted]
         arrivals = read_tensors(
-            self._url, jobs, max_memory=_CONVERSION_MEMORY, progress=self._progress
+            self._url, jobs, max_memory=_CONVERSION_MEMORY, progress=self._progress, as_bits=True
         )
         with closing(arrivals):
             for _ in jobs:

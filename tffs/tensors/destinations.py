@@ -10,7 +10,8 @@ import numpy as np
 from tffs.reads import Progress
 from tffs.tensors.dtypes import STRING, Array, DType
 from tffs.tensors.frameworks import from_torch, to_torch, torch_dtype
-from tffs.tensors.reading import DEFAULT_MEMORY, Job, in_storage_order, read_tensors
+from tffs.tensors.jobs import Job, in_storage_order
+from tffs.tensors.reading import DEFAULT_MEMORY, read_tensors
 
 
 def is_torch_tensor(value: object) -> bool:
@@ -64,7 +65,7 @@ def memory_of(target: Any, stored: DType) -> Array | None:
 
 def copy_into(target: Any, stored: DType, array: Array) -> None:
     if isinstance(target, np.ndarray):
-        np.copyto(target, array, casting="unsafe")
+        np.copyto(target, array.view(stored.numpy), casting="unsafe")
         return
     torch = sys.modules["torch"]
     with torch.inference_mode(target.is_inference()), torch.no_grad():
@@ -77,7 +78,8 @@ def fill_tagged(url: str, jobs: Iterable[Job], progress: Progress | None = None)
     for job in ordered:
         job.out = memory_of(job.tag, job.record.dtype)
     max_memory = DEFAULT_MEMORY if any(job.out is None for job in ordered) else None
-    with closing(read_tensors(url, ordered, max_memory=max_memory, progress=progress)) as arrivals:
+    arrivals = read_tensors(url, ordered, max_memory=max_memory, progress=progress, as_bits=True)
+    with closing(arrivals):
         for job, array in arrivals:
             if job.out is None:
                 copy_into(job.tag, job.record.dtype, array)

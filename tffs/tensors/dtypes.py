@@ -34,6 +34,11 @@ class DType:
 
         return np.dtype(getattr(ml_dtypes, self.held_as))
 
+    @cached_property
+    def bits(self) -> np.dtype[Any]:
+        """A type of the same width that needs no ml_dtypes, which can be slow to import."""
+        return np.dtype(self.held_as if self.is_native else f"u{self.itemsize}")
+
     def __reduce__(self) -> tuple[Any, ...]:
         return named, (self.name,)
 

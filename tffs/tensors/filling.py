@@ -9,10 +9,10 @@ from typing import Any
 from tffs.errors import InvalidArgumentError
 from tffs.tensors import destinations
 from tffs.tensors.index import Index, Record, quoted
+from tffs.tensors.jobs import Job
 from tffs.tensors.names import listed
 from tffs.tensors.prefixes import infer_prefixes
 from tffs.tensors.progress import ProgressArgument, reporting
-from tffs.tensors.reading import Job
 
 
 @dataclass(frozen=True, slots=True)

@@ -23,6 +23,8 @@ class Framework:
     """numpy, and the base of the others."""
 
     name = "numpy"
+    takes_bits = False
+    """Whether `convert` does as well with unsigned integers for the types that numpy lacks."""
 
     def __init__(self, url: str, device: Any) -> None:
         self.url = url
@@ -51,7 +53,7 @@ class Framework:
 
 
 class _Torch(Framework):
-    name = "torch"
+    name, takes_bits = "torch", True
 
     def _find_device(self, device: Any) -> Any:
         self._torch = require(self.url, "torch")
@@ -98,11 +100,11 @@ def torch_dtype(tensor: Any) -> DType | None:
 
 
 def from_torch(tensor: Any, dtype: DType) -> Array:
-    """A numpy view of a tensor on the CPU; else a copy."""
+    """A view of the bits of a tensor on the CPU; else a copy."""
     tensor = tensor.detach().resolve_conj().resolve_neg().cpu()
     if not dtype.is_native:
         tensor = tensor.view(getattr(import_module("torch"), f"int{8 * dtype.itemsize}"))
-    array: Array = tensor.numpy().view(dtype.numpy)
+    array: Array = tensor.numpy().view(dtype.bits)
     return array
 
 

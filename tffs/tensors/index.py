@@ -173,6 +173,16 @@ def damaged(url: str, tensor: str | None, cause: str) -> DataLossError:
     return DataLossError(url, cause if tensor is None else f"tensor {quoted(tensor)}: {cause}")
 
 
+def compare_checksum(record: Record, piece: Piece, found: int) -> None:
+    if piece.checksum and found != piece.checksum.value:
+        raise damaged(
+            piece.source.url,
+            record.name,
+            f"checksum mismatch: its bytes give {found:08x} and the checkpoint recorded "
+            f"{piece.checksum.value:08x}, so they changed after it was saved",
+        )
+
+
 def missing_shard(url: str, tensor: str) -> NotFoundError:
     return NotFoundError(url, f"this shard is missing; it should hold tensor {quoted(tensor)}")
 

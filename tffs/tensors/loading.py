@@ -14,11 +14,11 @@ from tffs.tensors.checkpoint import Checkpoint
 from tffs.tensors.dtypes import Array
 from tffs.tensors.frameworks import get_framework
 from tffs.tensors.index import Record, Source, Sources
+from tffs.tensors.jobs import Job, plain_piece
 from tffs.tensors.locating import find_index
 from tffs.tensors.names import Names, as_patterns
 from tffs.tensors.preparation import prepare
 from tffs.tensors.progress import ProgressArgument
-from tffs.tensors.reading import Job, plain_piece
 
 _READINGS = 5
 _Result = TypeVar("_Result")

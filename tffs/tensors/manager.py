@@ -23,9 +23,9 @@ from tffs.tensors.formats.detection import parse_json
 from tffs.tensors.formats.safetensors import PRIVATE_PREFIX
 from tffs.tensors.frameworks import get_framework
 from tffs.tensors.index import Index, blame, read_index_file
+from tffs.tensors.jobs import Job
 from tffs.tensors.loading import again_if_replaced, open_checkpoint
 from tffs.tensors.outgoing import InMemory, framework_of
-from tffs.tensors.reading import Job
 from tffs.tensors.safetensors_writer import require_writable, write_file
 
 _STATE_KEY = PRIVATE_PREFIX + "state"

@@ -9,7 +9,7 @@ import numpy as np
 from tffs.tensors.dtypes import Array
 
 ALIGNMENT = 64  # JAX copies, and TensorFlow aborts, below this.
-_SHARED_BLOCK = 128 << 10
+SHARED_BLOCK = 128 << 10
 """Tensors smaller than this share blocks of about this size, to save time and padding."""
 _HUGE_PAGE = 2 << 20
 
@@ -20,11 +20,11 @@ def allocate(sizes: Sequence[int]) -> list[Array]:
     places = []
     shared = -1
     for size in sizes:
-        if size >= _SHARED_BLOCK:
+        if size >= SHARED_BLOCK:
             places.append((len(block_sizes), 0, size))
             block_sizes.append(size)
             continue
-        if shared < 0 or block_sizes[shared] >= _SHARED_BLOCK:
+        if shared < 0 or block_sizes[shared] >= SHARED_BLOCK:
             shared = len(block_sizes)
             block_sizes.append(0)
         start = block_sizes[shared]

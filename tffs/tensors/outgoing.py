@@ -136,8 +136,8 @@ def _slabs(value: Any, itemsize: int) -> Iterator[Any]:
 
 
 def _host_copy(value: Any, dtype: DType) -> Array:
-    array = from_torch(value, dtype) if is_torch_tensor(value) else value
-    return np.ascontiguousarray(array, dtype.numpy)
+    array = from_torch(value, dtype) if is_torch_tensor(value) else np.asarray(value)
+    return np.ascontiguousarray(array, array.dtype if array.dtype.isnative else dtype.numpy)
 
 
 def write_value(writer: WritableFile, tensor: Outgoing, value: Any, *, lasting: bool) -> int:

@@ -27,7 +27,7 @@ def reporting(progress: ProgressArgument, label: str, total: int) -> Iterator[Pr
 class Meter:
     """Reports fetched bytes as bytes of results, which differ for columns and compressed data."""
 
-    def __init__(self, report: Progress, to_fetch: int, to_report: int) -> None:
+    def __init__(self, report: Progress, to_report: int, to_fetch: int) -> None:
         self._report, self._to_fetch, self._to_report = report, to_fetch, to_report
         self._fetched = self._reported = 0
         self._lock = threading.Lock()

@@ -2,8 +2,11 @@
 
 import math
 from collections import deque
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
+from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -13,9 +16,11 @@ from tffs.options import KIB, MIB
 from tffs.reads import Coverage, Progress, Read, start_reads
 from tffs.tasks import Batch
 from tffs.tensors.dtypes import STRING, Array, as_bytes
-from tffs.tensors.index import Piece, Record, Shape, blame, damaged, quoted
+from tffs.tensors.index import Piece, blame, compare_checksum, quoted
+from tffs.tensors.jobs import Job, plain_piece
 from tffs.tensors.memory import allocate
-from tffs.tensors.plan import Limits, Part, Paste, Ranges, plan_piece
+from tffs.tensors.packing import Pack, pack, unpack
+from tffs.tensors.plan import Limits, Part, Paste, plan_piece
 from tffs.tensors.preparation import prepare
 from tffs.tensors.progress import Meter
 
@@ -24,56 +29,48 @@ _GROUPS_IN_FLIGHT = 6
 _LONG_RUN_LOCAL, _LONG_RUN_REMOTE = 64 * KIB, MIB
 
 
-@dataclass(slots=True, eq=False)
-class Job:
-    record: Record
-    ranges: Ranges | None = None
-    """None for the whole tensor."""
-    out: Array | None = None
-    """C-contiguous memory of the right type and size to fill, in place of a new array."""
-    tag: Any = None
-    """The caller's own."""
-
-    @property
-    def shape(self) -> Shape:
-        return self.record.shape if self.ranges is None else tuple(map(len, self.ranges))
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.record.dtype.itemsize
-
-
-def in_storage_order(jobs: Sequence[Job]) -> list[Job]:
-    """Neighbours then share requests, and whole files add up to their checksums."""
-
-    def place(job: Job) -> tuple[str, int]:
-        pieces = job.record.pieces
-        return (pieces[0].source.url, pieces[0].offset) if pieces else ("", 0)
-
-    return sorted(jobs, key=place)
-
-
-def read_one(url: str, job: Job) -> Array:
-    ((_, array),) = read_tensors(url, [job])
-    return array
-
-
 def read_tensors(
     url: str,
     jobs: Sequence[Job],
     *,
     max_memory: int | None = None,
     progress: Progress | None = None,
+    as_bits: bool = False,
 ) -> Generator[tuple[Job, Array], None, None]:
     """Yield each job's array, in order. Close the generator to stop the transfers.
 
     `max_memory` bounds the arrays not yet yielded together with scratch memory, but one tensor
-    is always let through. Without it only scratch memory is bounded.
+    is always let through. Without it only scratch memory is bounded. With `as_bits`, the types
+    that numpy lacks come as unsigned integers.
     """
     for job in jobs:
         if reason := job.record.unreadable:
             raise UnimplementedError(url, f"tensor {quoted(job.record.name)}: {reason}")
-    prepare((job.record, piece) for job in jobs for piece in _wanted_pieces(job))
+    prepare((job.record, piece) for job in jobs for piece in job.pieces)
+    type_of, dtypes = attrgetter("bits" if as_bits else "numpy"), {j.record.dtype for j in jobs}
+
+    def meanwhile() -> None:
+        while dtypes:
+            type_of(dtypes.pop())  # This may import ml_dtypes.
+
+    total = sum(job.nbytes for job in jobs) if progress else 0
+    report = partial(Meter, progress, total) if progress else None
+    with closing(_transfer(url, pack(jobs), max_memory, report, meanwhile)) as arrivals:
+        for job, array in arrivals:
+            if isinstance(job.tag, Pack):
+                yield from unpack(job.tag, array, type_of)
+            else:
+                yield job, array.view(type_of(job.record.dtype))
+            del array  # Else it stays in memory while the next one arrives.
+
+
+def _transfer(
+    url: str,
+    jobs: Sequence[Job],
+    max_memory: int | None,
+    make_meter: Callable[[int], Meter] | None,
+    meanwhile: Callable[[], None],
+) -> Generator[tuple[Job, Array], None, None]:
     window = max_memory or DEFAULT_MEMORY
     works, box_size = _plan(jobs, window)
     in_stages = max_memory or any(
@@ -84,7 +81,7 @@ def read_tensors(
     groups = deque(_group(works, group_size, count_results=bool(max_memory)))
     del works
     left = sum(group.size for group in groups)
-    meter = Meter(progress, left, sum(job.nbytes for job in jobs)) if progress else None
+    meter = make_meter(left) if make_meter else None
     for group in groups:
         if group.scratch:
             group.part_size = box_size
@@ -101,6 +98,7 @@ def read_tensors(
                 flying.append(groups.popleft())
                 used += flying[-1].cost
                 flying[-1].start(url, coverage, meter)
+            meanwhile()
             for work in flying[0].finish():
                 used -= work.cost
                 yield work.job, work.take()
@@ -112,20 +110,6 @@ def read_tensors(
         for group in flying:
             if group.batch:
                 group.batch.cancel()
-
-
-def _wanted_pieces(job: Job) -> list[Piece]:
-    if job.ranges is None:
-        return job.record.pieces
-    return [piece for piece in job.record.pieces if _overlaps(piece, job.ranges)]
-
-
-def _overlaps(piece: Piece, ranges: Ranges) -> bool:
-    origin = piece.origin or (0,) * len(ranges)
-    return all(
-        wanted and wanted[0] < low + size and wanted[-1] >= low
-        for wanted, low, size in zip(ranges, origin, piece.shape, strict=True)
-    )
 
 
 class _Work:
@@ -142,7 +126,7 @@ class _Work:
         """How far the current piece's checksum has come, and its value."""
 
     def result(self) -> Array:
-        array: Array = self.memory.view(self.job.record.dtype.numpy).reshape(self.job.shape)
+        array: Array = self.memory.view(self.job.record.dtype.bits).reshape(self.job.shape)
         return array
 
     def take(self) -> Array:
@@ -173,22 +157,12 @@ class _Work:
         else:
             box[...] = np.ndarray(paste.shape, box.dtype, as_bytes(data), start, strides)
         for fix in piece.fixes:
-            fix(box)
-
-
-def compare_checksum(record: Record, piece: Piece, found: int) -> None:
-    if piece.checksum and found != piece.checksum.value:
-        raise damaged(
-            piece.source.url,
-            record.name,
-            f"checksum mismatch: its bytes give {found:08x} and the checkpoint recorded "
-            f"{piece.checksum.value:08x}, so they changed after it was saved",
-        )
+            fix(box.view(self.job.record.dtype.numpy))
 
 
 def _plan(jobs: Sequence[Job], window: int) -> tuple[list[_Work], int | None]:
     """The parts of each job, and a size of request that leaves their boxes in one piece."""
-    stored = [piece for job in jobs for piece in _wanted_pieces(job)]
+    stored = [piece for job in jobs for piece in job.pieces]
     if not stored:
         return [_Work(job, []) for job in jobs], None
     file = stored[0].source.file
@@ -206,7 +180,7 @@ def _plan(jobs: Sequence[Job], window: int) -> tuple[list[_Work], int | None]:
             ranges = tuple(map(range, record.shape)) if job.ranges is None else job.ranges
             parts = [
                 part
-                for piece in _wanted_pieces(job)
+                for piece in job.pieces
                 for part in plan_piece(piece, ranges, record.dtype.itemsize, limits)
             ]
             # A box is cut at whole rows, and splitting off its last row would double the requests.
@@ -214,14 +188,6 @@ def _plan(jobs: Sequence[Job], window: int) -> tuple[list[_Work], int | None]:
             part_size = max([part_size, *(min(size, 3 * limits.request) for size in boxes)])
         works.append(_Work(job, parts))
     return works, part_size
-
-
-def plain_piece(record: Record) -> Piece | None:
-    """The one range that is the tensor's memory byte for byte, if there is such a range."""
-    if len(record.pieces) != 1:
-        return None
-    piece = record.pieces[0]
-    return None if piece.view or piece.decode or piece.fixes or piece.locate else piece
 
 
 _Span = tuple[object, int, int]
@@ -297,8 +263,6 @@ class _Group:
 
     def finish(self) -> list[_Work]:
         assert self.batch
-        for dtype in {work.job.record.dtype for work in self.ended}:
-            _ = dtype.numpy  # This may import ml_dtypes, which is best done while bytes flow.
         self.batch.wait()
         for work, part in self.parts:
             if part.checked:

@@ -43,7 +43,7 @@ def select(shape: Shape, key: Any) -> tuple[Ranges, tuple[Any, ...]]:
 def split_rows(
     ranges: Ranges, rest: tuple[Any, ...], row_size: int
 ) -> tuple[list[Ranges], tuple[Any, ...]]:
-    """Skip the long gaps among rows that a list or mask picks. `rest` then indexes the runs joined."""
+    """Skip long gaps among the rows that a list or mask picks. The rest indexes the joined runs."""
     rows = rest[0] if rest else None
     if isinstance(rows, np.ndarray) and rows.dtype == bool and rows.ndim == 1:
         rows = np.flatnonzero(rows)

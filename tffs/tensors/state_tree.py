@@ -50,8 +50,8 @@ def flatten(url: str, state: Any) -> tuple[str, dict[str, Any]]:
                 return [kind, [encode(item, (*path, at)) for at, item in enumerate(value)]]
         raise refuse(
             path,
-            f"it is a {type(value).__name__}; state is made of dicts, lists, tuples, sets, tensors, "
-            "numbers, text, bytes and None",
+            f"it is a {type(value).__name__}; state is made of dicts, lists, tuples, sets, "
+            "tensors, numbers, text, bytes and None",
         )
 
     def encode_key(key: Any, path: tuple[Any, ...]) -> Any:

@@ -5,11 +5,12 @@ from contextlib import closing
 from dataclasses import dataclass
 
 from tffs.options import MIB
-from tffs.tensors.dtypes import BY_NAME, Array
-from tffs.tensors.index import Index, Piece, Record, Source, blame
+from tffs.tensors.dtypes import Array
+from tffs.tensors.index import Index, Piece, Record, Source, blame, compare_checksum
+from tffs.tensors.jobs import Job, bytes_job
 from tffs.tensors.preparation import prepare
 from tffs.tensors.progress import ProgressArgument, reporting
-from tffs.tensors.reading import DEFAULT_MEMORY, Job, compare_checksum, read_tensors
+from tffs.tensors.reading import DEFAULT_MEMORY, read_tensors
 
 _CHUNK = 16 * MIB
 
@@ -71,9 +72,7 @@ def _cover(source: Source, held: list[tuple[Record, Piece]]) -> list[Job]:
     def add(start: int, stop: int, owners: list[tuple[Record, Piece]]) -> None:
         step = max(stop - start, 1) if owners and owners[0][1].decode else _CHUNK
         for offset in range(start, stop, step):
-            size = min(step, stop - offset)
-            chunk = Record("", BY_NAME["uint8"], (size,), [Piece(source, offset, size, (size,))])
-            jobs.append(Job(chunk, tag=owners))
+            jobs.append(bytes_job(source, offset, min(step, stop - offset), owners))
 
     for (start, stop), owners in sorted(by_range.items()):
         add(reached, start, [])

@@ -1,14 +1,17 @@
 """safetensors: a length, a JSON header, and the data."""
 
+import gc
 import json
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
 
 from tffs.checksums import crc32c
 from tffs.errors import UnimplementedError
+from tffs.options import MIB
 from tffs.tensors.dtypes import BY_NAME, BY_SAFETENSORS, FLOAT4, Array, DType
 from tffs.tensors.formats.detection import parse_json
 from tffs.tensors.index import (
@@ -44,6 +47,23 @@ _PACKED = {
 
 def read(sources: Sources, source: Source) -> Index:
     text = read_header(source)[8:]
+    with _collector_paused() if len(text) > MIB else nullcontext():
+        return _parse(source, text)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Looking for cycles among so many new objects would take longer than making them."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _parse(source: Source, text: bytes) -> Index:
     header = parse_json(text)
     metadata = header.pop(METADATA_KEY, None) or {}
     if not isinstance(metadata, dict):
