@@ -3,11 +3,10 @@
 import contextlib
 import json
 import logging
-import resource
 import signal
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -15,6 +14,10 @@ from tffs_emulator.emulator import SCHEMES, Emulator
 from tffs_emulator.faults import Fault, fault_from_json
 from tffs_emulator.healthcheck import leave_url
 from tffs_emulator.profiles import PROFILES
+from tffs_emulator.startup import Startup
+
+if TYPE_CHECKING:
+    from tffs_emulator.wire.server import Server
 
 _LOG_LEVELS = {
     "debug": logging.DEBUG,
@@ -27,6 +30,15 @@ _PORT = click.IntRange(0, 65535)
 _FOLDER = click.Path(file_okay=False)
 _FILE = click.Path(exists=True, dir_okay=False)
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
+
+
+class _InThisProcess(Emulator):
+    """No client shares the command's process, and a signal to it must reach the server."""
+
+    def _launch(self, startup: Startup) -> "Server":
+        from tffs_emulator.wire.server import Server
+
+        return Server(startup, self._controls)
 
 
 def _flag(name: str, help: str, **settings: Any) -> Callable[[Callable[..., None]], Any]:
@@ -94,10 +106,9 @@ def main(
     logger = logging.getLogger("tffs_emulator")
     logger.addHandler(logging.StreamHandler())
     logger.setLevel(_LOG_LEVELS[log_level])
-    _raise_open_file_limit()
     with contextlib.ExitStack() as stack:
         try:
-            emulator = Emulator(
+            emulator = _InThisProcess(
                 filesystem_root=filesystem_root if backend == "filesystem" else None,
                 cors_headers=None
                 if cors_headers is None
@@ -122,11 +133,3 @@ def main(
             logger.info("server started at %s", url)
         while True:
             time.sleep(0.2)  # A signal that lands on another thread does not end a sleep.
-
-
-def _raise_open_file_limit() -> None:
-    """Each transfer takes a socket and a file, and some systems start with a limit of 256."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        wanted = 10_240 if hard == resource.RLIM_INFINITY else min(hard, 65_536)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

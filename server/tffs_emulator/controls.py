@@ -3,6 +3,7 @@
 import re
 from collections import deque
 from dataclasses import dataclass, field
+from operator import attrgetter
 from pathlib import Path
 
 from tffs_emulator.faults import FaultPlan
@@ -26,6 +27,11 @@ class Controls:
     faults: FaultPlan = field(default_factory=FaultPlan)
     requests: deque[RequestRecord] = field(default_factory=lambda: deque(maxlen=LOG_LENGTH))
     soft_deleted_bytes: int = 0
+
+
+def invoke(method: str, arguments: tuple[object, ...], controls: Controls) -> object:
+    """Call a method by its dotted path. Unlike a lambda, this can be sent to another process."""
+    return attrgetter(method)(controls)(*arguments)
 
 
 def checked_external_url(url: str | None) -> str | None:

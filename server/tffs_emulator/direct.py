@@ -1,7 +1,7 @@
 """The store as `Emulator`'s own methods reach it, without HTTP."""
 
-import copy
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from tffs_emulator.api.buckets import describe_bucket
@@ -19,11 +19,14 @@ class DirectAccess:
     controls: Controls
     origin: str
 
+    def steer(self, function: Callable[[Controls], object]) -> object:
+        return function(self.controls)
+
     def create_bucket(self, resource: Json) -> Json:
         given = _checked(resource, {"name", "location", *rules.BUCKET_FIELDS})
-        return copy.deepcopy(describe_bucket(self.store.buckets.create(given), self.origin))
+        return describe_bucket(self.store.buckets.create(given), self.origin)
 
-    def put(self, bucket: str, name: str, data: bytes | memoryview, resource: Json) -> Json:
+    def put(self, bucket: str, name: str, data: bytes, resource: Json) -> Json:
         given = _checked(resource, {"storageClass", "kmsKeyName", *rules.OBJECT_FIELDS})
         target = Target(bucket, name, rules.new_object_fields({"contentType": OCTETS} | given))
         stored = seeding.put(self.store, target, [data], md5=self.controls.md5)
@@ -43,7 +46,7 @@ class DirectAccess:
 
 
 def _checked(resource: Json, writable: set[str]) -> Json:
-    """A private copy of `resource`. Unlike over HTTP, a misspelt field is an error."""
+    """`resource` as HTTP would have checked it, except that a misspelt field is an error."""
     if unknown := resource.keys() - writable:
         raise ValueError(
             f"unknown field {min(unknown)!r}; choose from {', '.join(sorted(writable))}"

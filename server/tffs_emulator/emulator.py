@@ -1,31 +1,36 @@
 """The emulator as a Python object."""
 
 import atexit
-import copy
+import functools
 import importlib.util
+import json
 import os
-from collections.abc import Callable, Sequence
+import tempfile
+from collections.abc import Sequence
+from operator import attrgetter, methodcaller
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self
 
-from tffs_emulator.controls import Controls, checked_external_url, checked_token
-from tffs_emulator.errors import ApiError
+from tffs_emulator.controls import Controls, checked_external_url, checked_token, invoke
 from tffs_emulator.faults import Fault
+from tffs_emulator.hosting import HostedServer
 from tffs_emulator.profiles import Network
 from tffs_emulator.request_log import RequestRecord
+from tffs_emulator.startup import Startup
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from tffs_emulator.direct import DirectAccess
     from tffs_emulator.wire.server import Server
 
-_T = TypeVar("_T")
 _Path = str | os.PathLike[str]
 
 SCHEMES = ("http", "https", "both")
 
 
 class Emulator:
-    """A GCS server on a background thread. Use it in a `with` block, or call `start` and `stop`.
+    """A GCS server in a child process. Use it in a `with` block, or call `start` and `stop`.
 
     Args:
         port: The port to listen on; 0 takes a free one.
@@ -81,37 +86,34 @@ class Emulator:
             location=location,
             cors_headers=None if cors_headers is None else tuple(cors_headers),
         )
-        self._host = host
-        self._ports = {"https": port, "http": port_http} if scheme == "both" else {scheme: port}
-        self._root = _optional_path(filesystem_root)
-        self._certificate = _optional_path(cert_location), _optional_path(private_key_location)
-        self._server: Server | None = None
+        self._startup = Startup(
+            host,
+            {"https": port, "http": port_http} if scheme == "both" else {scheme: port},
+            _optional_path(filesystem_root),
+            tempfile.gettempdir(),
+            _optional_path(cert_location),
+            _optional_path(private_key_location),
+        )
+        self._server: HostedServer | Server | None = None
+        self._owner = os.getpid()
 
     def start(self) -> Self:
         """Start serving. The emulator is ready when this returns."""
         if self._server:
             raise RuntimeError("the emulator is already running")
         _require("aiohttp")
-        from tffs_emulator.wire.server import Listener, Server
-        from tffs_emulator.wire.tls import server_context
-
-        if "https" in self._ports and not self._certificate[0]:
+        if "https" in self._startup.ports and not self._startup.certificate:
             _require("cryptography")
-        tls = server_context(*self._certificate) if "https" in self._ports else None
-        listeners = [
-            Listener(self._host, port, tls if scheme == "https" else None)
-            for scheme, port in self._ports.items()
-        ]
-        self._server = Server(listeners, self._root, self._controls)
+        self._server, self._owner = self._launch(self._startup), os.getpid()
         atexit.register(self.stop)
         return self
 
     def stop(self) -> None:
         """Drop every connection and stop. Does nothing if stopped, or in a forked child."""
-        if self._server and self._server.pid == os.getpid():
+        if self._server and self._owner == os.getpid():
             server, self._server = self._server, None
             atexit.unregister(self.stop)
-            server.stop()
+            self._controls = server.stop()
 
     def __enter__(self) -> Self:
         return self.start()
@@ -133,100 +135,114 @@ class Emulator:
 
     def create_bucket(self, name: str, **resource: Any) -> dict[str, Any]:
         """Create a bucket with these fields of the JSON API, and return its resource."""
-        return self._call(lambda direct: direct.create_bucket(resource | {"name": name}))
+        return dict(self._call("create_bucket", _plain(resource | {"name": name})))
 
     def put(
         self, bucket: str, name: str, data: bytes | bytearray | memoryview, **resource: Any
     ) -> dict[str, Any]:
         """Write an object with these fields of the JSON API, and return its resource."""
-        view = memoryview(data)
-        flat = view.cast("B") if view.c_contiguous and view.nbytes else view.tobytes()
-        return self._call(lambda direct: direct.put(bucket, name, flat, resource))
+        flat = data if type(data) is bytes else memoryview(data).tobytes()
+        return dict(self._call("put", bucket, name, flat, _plain(resource)))
 
     def get(self, bucket: str, name: str) -> bytes | None:
         """The bytes stored in the live object, or None if there is none."""
-        return self._call(lambda direct: direct.get(bucket, name))
+        data: bytes | None = self._call("get", bucket, name)
+        return data
 
     def stat(self, bucket: str, name: str) -> dict[str, Any] | None:
         """The live object's resource, or None if there is none."""
-        return self._call(lambda direct: direct.stat(bucket, name))
+        resource: dict[str, Any] | None = self._call("stat", bucket, name)
+        return resource
 
     def names(self, bucket: str) -> list[str]:
         """The names of the bucket's live objects, in order."""
-        return self._call(lambda direct: direct.names(bucket))
+        return list(self._call("names", bucket))
 
     def inject(self, fault: Fault) -> None:
         """Add a fault. Of several that match a request, the oldest fires."""
         if not isinstance(fault, Fault):
             raise TypeError(f"expected a Fault, not {fault!r}")
-        self._controls.faults.add(fault)
+        self._invoke("faults.add", fault)
 
     @property
     def faults_fired(self) -> int:
         """How many times faults have fired since `clear_faults`."""
-        return self._controls.faults.fired
+        return int(self._steer(attrgetter("faults.fired")))
 
     def clear_faults(self) -> None:
         """Remove the waiting faults and reset `faults_fired`."""
-        self._controls.faults.clear()
+        self._invoke("faults.clear")
 
     @property
     def requests(self) -> list[RequestRecord]:
         """A snapshot of the last 100,000 requests, in order of arrival."""
-        return [copy.copy(record) for record in self._controls.requests.copy()]
+        return list(self._invoke("requests.copy"))
 
     def clear_requests(self) -> None:
         """Empty the request log."""
-        self._controls.requests.clear()
+        self._invoke("requests.clear")
 
     @property
     def soft_deleted_bytes(self) -> int:
         """The bytes deleted or replaced so far that GCS's soft delete would keep and bill."""
-        return self._controls.soft_deleted_bytes
+        return int(self._steer(attrgetter("soft_deleted_bytes")))
 
     @property
     def strict_limits(self) -> bool:
-        return self._controls.strict_limits
+        return bool(self._steer(attrgetter("strict_limits")))
 
     @strict_limits.setter
     def strict_limits(self, value: bool) -> None:
-        self._controls.strict_limits = value
+        self._invoke("__setattr__", "strict_limits", bool(value))
 
     @property
     def token(self) -> str | None:
-        return self._controls.token
+        token: str | None = self._steer(attrgetter("token"))
+        return token
 
     @token.setter
     def token(self, value: str | None) -> None:
-        self._controls.token = checked_token(value)
+        self._invoke("__setattr__", "token", checked_token(value))
 
     @property
     def profile(self) -> str:
-        return self._controls.network.name
+        return str(self._steer(attrgetter("network.name")))
 
     @profile.setter
     def profile(self, name: str) -> None:
-        self._controls.network.select(name)
+        self._invoke("network.select", name)
 
-    def _running(self) -> "Server":
+    def _launch(self, startup: Startup) -> "HostedServer | Server":
+        return HostedServer(startup, self._controls)
+
+    def _running(self) -> "HostedServer | Server":
         if not self._server:
             raise RuntimeError(
                 "the emulator is not running; call start() or use it in a with block"
             )
         return self._server
 
-    def _call(self, function: "Callable[[DirectAccess], _T]") -> _T:
+    def _send(self, function: "Callable[[DirectAccess], Any]") -> Any:
         server = self._running()
-        if server.pid != os.getpid():
+        if self._owner != os.getpid():
             raise RuntimeError("a forked child can reach the emulator only through its URL")
-        from tffs_emulator.direct import DirectAccess
+        return server.call(function)
 
-        try:
-            return server.call(
-                lambda store: function(DirectAccess(store, self._controls, server.urls[0]))
-            )
-        except ApiError as error:
-            raise ValueError(error.message) from None
+    def _call(self, method: str, *arguments: object) -> Any:
+        """Call a method of `DirectAccess`."""
+        return self._send(methodcaller(method, *arguments))
+
+    def _steer(self, function: "Callable[[Controls], Any]") -> Any:
+        """Apply `function` to the controls, which are with the server while it runs."""
+        return self._call("steer", function) if self._server else function(self._controls)
+
+    def _invoke(self, method: str, *arguments: object) -> Any:
+        return self._steer(functools.partial(invoke, method, arguments))
+
+
+def _plain(resource: dict[str, Any]) -> dict[str, Any]:
+    """`resource` in built-in types, which the server's process can be sure to know."""
+    return dict(json.loads(json.dumps(resource)))
 
 
 def _optional_path(path: _Path | None) -> Path | None:

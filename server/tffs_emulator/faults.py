@@ -2,7 +2,6 @@
 
 import dataclasses
 import random
-import threading
 from collections.abc import Collection, Mapping
 from dataclasses import KW_ONLY, dataclass
 from fnmatch import fnmatchcase
@@ -111,41 +110,34 @@ class _Armed:
 
 
 class FaultPlan:
-    """The faults that are waiting, in the order given. Thread-safe."""
+    """The faults that are waiting, in the order given."""
 
     def __init__(self) -> None:
         self.fired = 0
         self._armed: list[_Armed] = []
-        self._lock = threading.Lock()
 
     @property
     def pending(self) -> list[Fault]:
-        with self._lock:
-            return [armed.fault for armed in self._armed]
+        return [armed.fault for armed in self._armed]
 
     def add(self, fault: Fault) -> None:
-        with self._lock:
-            self._armed.append(_Armed(fault))
+        self._armed.append(_Armed(fault))
 
     def clear(self) -> None:
-        with self._lock:
-            self._armed.clear()
-            self.fired = 0
+        self._armed.clear()
+        self.fired = 0
 
     def take(
         self, kinds: Collection[str], call: str, name: str, span: range | None = None
     ) -> Fault | None:
         """Fire the first fault of these kinds that matches, with its `after` inside `span`."""
-        if not self._armed:
-            return None
-        with self._lock:
-            for armed in self._armed:
-                fault = armed.fault
-                in_reach = fault.kind in kinds and (span is None or fault.after in span)
-                if in_reach and armed.matches(call, name) and armed.fires():
-                    armed.fired += 1
-                    self.fired += 1
-                    if armed.fired == fault.times:
-                        self._armed.remove(armed)
-                    return fault
+        for armed in self._armed:
+            fault = armed.fault
+            in_reach = fault.kind in kinds and (span is None or fault.after in span)
+            if in_reach and armed.matches(call, name) and armed.fires():
+                armed.fired += 1
+                self.fired += 1
+                if armed.fired == fault.times:
+                    self._armed.remove(armed)
+                return fault
         return None

@@ -5,7 +5,6 @@ aiohttp's own insists on CRLF, and gcsfs sends bare line feeds.
 
 import re
 from collections.abc import AsyncIterator
-from email.message import Message
 
 from multidict import CIMultiDict
 
@@ -13,6 +12,8 @@ from tffs_emulator.api.messages import Chunks, read_all
 from tffs_emulator.errors import ApiError, invalid
 
 _MAX_HEAD_BYTES = 16 * 1024
+# The email package's parser raises TypeError on some malformed parameters.
+_BOUNDARY = re.compile(r';\s*boundary=(?:"([^"]+)"|([^;\s"]+))', re.IGNORECASE)
 
 
 def parse_headers(lines: list[bytes]) -> CIMultiDict[str]:
@@ -32,11 +33,10 @@ class MultipartReader:
     """Call `next_part`, then exhaust `data` or call `read`, and so on."""
 
     def __init__(self, content_type: str, body: AsyncIterator[bytes]) -> None:
-        header = Message()
-        header["Content-Type"] = content_type
-        boundary = header.get_param("boundary")
-        if header.get_content_maintype() != "multipart" or not isinstance(boundary, str):
+        found = _BOUNDARY.search(content_type)
+        if not found or not content_type.lower().startswith("multipart/"):
             raise _malformed("the Content-Type must be multipart, with a boundary")
+        boundary = found[1] or found[2]
         if not re.fullmatch(r"[ -~]{1,200}", boundary):
             raise _malformed("the boundary is not valid")
         self._body = body

@@ -82,19 +82,10 @@ async def receive(chunks: Chunks, draft: Draft) -> Data:
         if not draft.md5:
             draft.write(batch)
         elif size >= _BATCH_BYTES:
-            await _write_on_thread(draft, batch)
+            # MD5 costs more than all the rest of an upload; on a thread it has another core.
+            await asyncio.to_thread(draft.write, batch)
         else:
             continue
         batch, size = [], 0
     draft.write(batch)
     return draft.finish()
-
-
-async def _write_on_thread(draft: Draft, batch: list[bytes | memoryview]) -> None:
-    """MD5 costs more than all the rest of an upload, and on a thread it can have another core."""
-    try:
-        written = asyncio.get_running_loop().run_in_executor(None, draft.write, batch)
-    except RuntimeError:  # Executors refuse work at exit, when clients may still be flushing.
-        draft.write(batch)
-    else:
-        await written

@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 from tffs_emulator.controls import Controls
+from tffs_emulator.startup import Startup
 from tffs_emulator.store.buckets import Buckets
 from tffs_emulator.store.database import Database
 from tffs_emulator.store.objects import Objects
@@ -16,13 +17,14 @@ from tffs_emulator.store.sessions import Sessions
 
 
 class Store:
-    """The data under `root`, or in a temporary folder that `close` removes."""
+    """The data under the root, or in a temporary folder that `close` removes."""
 
-    def __init__(self, root: Path | None, controls: Controls) -> None:
-        self._scratch = None if root else Path(tempfile.mkdtemp(prefix="tffs-emulator-"))
-        folder = root or self._scratch
-        assert folder is not None
-        self.database = Database(folder, durable=root is not None)
+    def __init__(self, startup: Startup, controls: Controls) -> None:
+        self._is_durable = startup.root is not None
+        self._folder = startup.root or Path(
+            tempfile.mkdtemp(prefix="tffs-emulator-", dir=startup.temporary_folder)
+        )
+        self.database = Database(self._folder, durable=self._is_durable)
         self.blobs = self.database.blobs
         self.buckets = Buckets(self.database, controls)
         self.objects = Objects(self.database, self.buckets, controls)
@@ -37,5 +39,5 @@ class Store:
 
     def close(self) -> None:
         self.database.close()
-        if self._scratch:
-            shutil.rmtree(self._scratch, ignore_errors=True)
+        if not self._is_durable:
+            shutil.rmtree(self._folder, ignore_errors=True)

@@ -44,7 +44,7 @@ async def send(web_request: web.BaseRequest, request: Request, reply: Reply) -> 
 async def hang_up(web_request: web.BaseRequest, *, stall: bool) -> None:
     while (transport := web_request.transport) and not transport.is_closing():
         if not stall and not transport.get_write_buffer_size():
-            # close() alone would tell the client nothing while a forked child has the socket.
+            # An orderly end first, so that a reset cannot overtake the bytes already sent.
             with contextlib.suppress(OSError):
                 transport.get_extra_info("socket").shutdown(socket.SHUT_RDWR)
             transport.abort()

@@ -3,21 +3,23 @@
 import asyncio
 import contextlib
 import logging
-import os
-import ssl
+import resource
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future
-from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from tffs_emulator.controls import Controls
+from tffs_emulator.direct import DirectAccess
+from tffs_emulator.errors import ApiError
+from tffs_emulator.startup import Startup
 from tffs_emulator.store import Store
 from tffs_emulator.store.seeding import seed
 from tffs_emulator.wire.handler import Handler, authority
+from tffs_emulator.wire.tls import server_context
 
 _T = TypeVar("_T")
 
@@ -26,49 +28,45 @@ _BACKLOG = 1024
 _WILDCARDS = {"0.0.0.0": "127.0.0.1", "": "127.0.0.1", "::": "::1"}
 
 
-class Listener(NamedTuple):
-    host: str
-    port: int
-    tls: ssl.SSLContext | None
-
-
 class Server:
     """Serving once constructed. Whatever stops it from starting is raised there."""
 
-    def __init__(
-        self, listeners: Sequence[Listener], root: Path | None, controls: Controls
-    ) -> None:
+    def __init__(self, startup: Startup, controls: Controls) -> None:
         self.urls: list[str] = []
-        self.pid = os.getpid()
+        self._startup = startup
+        self._controls = controls
         self._started: Future[None] = Future()
+        _raise_open_file_limit()
         self._thread = threading.Thread(
-            target=lambda: asyncio.run(self._main(listeners, root, controls)),
-            name="tffs-emulator",
-            daemon=True,
+            target=lambda: asyncio.run(self._main()), name="tffs-emulator", daemon=True
         )
         self._thread.start()
         self._started.result()
 
-    def call(self, function: Callable[[Store], _T]) -> _T:
+    def call(self, function: Callable[[DirectAccess], _T]) -> _T:
         """Run `function` on the server's thread, between requests' steps."""
 
         async def run() -> _T:
-            return function(self._store)
+            try:
+                return function(DirectAccess(self._store, self._controls, self.urls[0]))
+            except ApiError as error:
+                raise ValueError(error.message) from None
 
         return asyncio.run_coroutine_threadsafe(run(), self._loop).result()
 
-    def stop(self) -> None:
+    def stop(self) -> Controls:
+        """Stop, and return the controls as they are now."""
         self._loop.call_soon_threadsafe(self._stopping.set)
         self._thread.join()
+        return self._controls
 
-    async def _main(
-        self, listeners: Sequence[Listener], root: Path | None, controls: Controls
-    ) -> None:
+    async def _main(self) -> None:
+        startup, controls = self._startup, self._controls
         self._loop = asyncio.get_running_loop()
         self._stopping = asyncio.Event()
         try:
             async with contextlib.AsyncExitStack() as stack:
-                self._store = stack.enter_context(contextlib.closing(Store(root, controls)))
+                self._store = stack.enter_context(contextlib.closing(Store(startup, controls)))
                 server = web.Server(
                     Handler(self._store, controls),
                     access_log=None,
@@ -78,7 +76,7 @@ class Server:
                     max_field_size=_MAX_LINE_BYTES,
                 )
                 stack.push_async_callback(_drop_connections, server)
-                sockets = [await self._bind(server, listener, stack) for listener in listeners]
+                sockets = [await self._bind(server, scheme, stack) for scheme in startup.ports]
                 if controls.data:
                     seed(self._store, controls.data, md5=controls.md5)
                 for bound in sockets:
@@ -91,15 +89,18 @@ class Server:
             self._started.set_exception(error)
 
     async def _bind(
-        self, server: web.Server, listener: Listener, stack: contextlib.AsyncExitStack
+        self, server: web.Server, scheme: str, stack: contextlib.AsyncExitStack
     ) -> asyncio.Server:
-        host, port, tls = listener
+        startup = self._startup
+        host, port = startup.host, startup.ports[scheme]
+        tls = (
+            server_context(startup.certificate, startup.private_key) if scheme == "https" else None
+        )
         bound = await self._loop.create_server(
             server, host, port, ssl=tls, backlog=_BACKLOG, start_serving=False
         )
         stack.callback(bound.close)
         address, port, *_ = bound.sockets[0].getsockname()
-        scheme = "https" if tls else "http"
         self.urls.append(f"{scheme}://{authority(_WILDCARDS.get(address, address), port)}")
         return bound
 
@@ -126,3 +127,11 @@ def _protocol_logger() -> logging.Logger:
 def _is_our_fault(record: logging.LogRecord) -> bool:
     error = record.exc_info[1] if record.exc_info else None
     return not isinstance(error, HttpProcessingError | web.RequestPayloadError)
+
+
+def _raise_open_file_limit() -> None:
+    """Each transfer takes a socket and a file, and some systems start with a limit of 256."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        wanted = 10_240 if hard == resource.RLIM_INFINITY else min(hard, 65_536)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

@@ -1,0 +1,14 @@
+"""What a server is started with, and cannot change while it runs."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True, slots=True)
+class Startup:
+    host: str
+    ports: dict[str, int]  # by scheme
+    root: Path | None
+    temporary_folder: str
+    certificate: Path | None
+    private_key: Path | None
