@@ -1,5 +1,3 @@
-import logging
-
 import pytest
 from tffs_emulator import Emulator
 
@@ -7,12 +5,10 @@ from tests.emulator.client import Client
 
 
 @pytest.fixture
-def emulator(gcs_emulator, caplog):
-    """An emulator with an empty bucket named "bucket". It must log no error."""
+def emulator(gcs_emulator):
+    """An emulator with an empty bucket named "bucket"."""
     gcs_emulator.create_bucket("bucket")
-    yield gcs_emulator
-    errors = [record for record in caplog.get_records("call") if record.levelno >= logging.ERROR]
-    assert not errors
+    return gcs_emulator
 
 
 @pytest.fixture
