@@ -7,7 +7,9 @@ its URL and serves ROOT's folders as buckets.
 """
 
 import argparse
+import base64
 import contextlib
+import functools
 import http.client
 import json
 import os
@@ -24,11 +26,13 @@ from typing import Any
 
 import psutil
 from fastcrc import crc32
+from tffs_emulator import Emulator
 
 MIB = 1 << 20
 BUCKET = "bench"
 OBJECTS = f"/storage/v1/b/{BUCKET}/o"
 BLOCK = os.urandom(16 * MIB)
+BOUNDARY = os.urandom(16).hex()
 
 
 class Server:
@@ -48,8 +52,14 @@ class Server:
     def cpu_seconds(self) -> float:
         return sum(self.process.cpu_times()[:2])
 
-    def call(self, method: str, path: str, body: bytes | Iterable[bytes] | None = None) -> Any:
-        self.connection.request(method, path, body)
+    def call(
+        self,
+        method: str,
+        path: str,
+        body: bytes | Iterable[bytes] | None = None,
+        headers: dict[str, str] | None = None,
+    ) -> Any:
+        self.connection.request(method, path, body, headers or {})
         response = self.connection.getresponse()
         text = response.read()
         assert response.status < 300, text
@@ -57,6 +67,28 @@ class Server:
 
     def upload(self, name: str, body: bytes | Iterable[bytes]) -> Any:
         return self.call("POST", f"/upload{OBJECTS}?uploadType=media&name={name}", body)
+
+    def upload_part(self, name: str) -> Any:
+        """Send one block as tffs sends the parts of a large file."""
+        head = f'--{BOUNDARY}\r\n\r\n{{"name": "{name}"}}\r\n--{BOUNDARY}\r\n\r\n'
+        body = [head.encode(), BLOCK, f"\r\n--{BOUNDARY}--".encode()]
+        headers = {
+            "Content-Type": f"multipart/related; boundary={BOUNDARY}",
+            "Content-Length": str(sum(map(len, body))),
+        }
+        return self.call("POST", f"/upload{OBJECTS}?uploadType=multipart", body, headers)
+
+    def create_empty(self, names: list[str]) -> None:
+        """Make many objects by batches of copies, which is quicker than uploading each."""
+        self.upload("empty", b"")
+        head = f"--{BOUNDARY}\n\nPOST {OBJECTS}/empty/copyTo/b/{BUCKET}/o/"
+        headers = {"Content-Type": f"multipart/mixed; boundary={BOUNDARY}"}
+        for start in range(0, len(names), 100):
+            calls = "".join(f"{head}{name}\n" for name in names[start : start + 100])
+            self.connection.request("POST", "/batch/storage/v1", f"{calls}--{BOUNDARY}--", headers)
+            replies = self.connection.getresponse().read()
+            assert replies.count(b"HTTP/1.1 200") == calls.count(head), replies
+        self.call("DELETE", f"{OBJECTS}/empty")
 
     def compose(self, name: str, sources: list[str]) -> Any:
         body = {"sourceObjects": [{"name": s} for s in sources], "deleteSourceObjects": True}
@@ -119,6 +151,13 @@ def startup(_: argparse.Namespace) -> None:
         with emulator():
             times.append(time.perf_counter() - start)
     print(f"command started, to first bucket created: {median_ms(times)}")
+    times = []
+    for _attempt in range(6):
+        start = time.perf_counter()
+        with Emulator() as embedded:
+            embedded.create_bucket(BUCKET)
+            times.append(time.perf_counter() - start)
+    print(f"Emulator(), likewise: {median_ms(times[:1])} at first, then {median_ms(times[1:])}")
 
 
 def download(options: argparse.Namespace) -> None:
@@ -133,6 +172,8 @@ def download(options: argparse.Namespace) -> None:
             with Path(root, BUCKET, "large").open("wb") as file:
                 file.writelines([BLOCK] * count)
             servers["stand"] = stack.enter_context(serve(options.stand, root))
+        expected = functools.reduce(lambda crc, _: crc32.iscsi(BLOCK, crc), range(count), 0)
+        assert all(server.download("large", 0, size) == expected for server in servers.values())
         ways: dict[str, Callable[[Server], object]] = {
             "one request": lambda server: server.download("large", 0, size),
             "16 MiB ranges on 4 streams": lambda server: read_blocks(server, count, 4),
@@ -152,7 +193,7 @@ def upload(_: argparse.Namespace) -> None:
 
     def write(server: Server) -> None:
         with ThreadPoolExecutor(len(names)) as pool:
-            list(pool.map(server.upload, names, [BLOCK] * len(names)))
+            list(pool.map(server.upload_part, names))
         assert server.compose("whole", names)["size"] == str(size)
 
     for flags in (["--profile=cloud"], ["--profile=cloud", "--no-md5"], ["--no-md5"]):
@@ -189,8 +230,7 @@ def listing(_: argparse.Namespace) -> None:
     with emulator() as small, emulator() as large:
         servers = {1_000: small, 100_000: large}
         for count, server in servers.items():
-            for index in range(count):
-                server.upload(f"d{index % 10}/{index // 10:06}", b"")
+            server.create_empty([f"d{index % 10}%2F{index // 10:06}" for index in range(count)])
         for label, query in queries.items():
             path = f"{OBJECTS}?{query}"
             rounds = [
@@ -203,21 +243,28 @@ def listing(_: argparse.Namespace) -> None:
 def append(_: argparse.Namespace) -> None:
     for size in (1024, 300 * 1024):
         with emulator() as server:
-            piece, times = BLOCK[:size], []
-            server.upload("log", b"")
-            for _attempt in range(2000):
+            piece = BLOCK[:size]
+
+            def add(name: str, server: Server = server, piece: bytes = piece) -> float:
                 server.upload("piece", piece)
-                times.append(timed(server.compose, "log", ["log", "piece"]))
-            total = size * len(times)
-            server.upload("plain", [piece] * len(times))
+                return timed(server.compose, name, [name, "piece"])
+
+            server.upload("log", b"")
+            server.upload("new", b"")
+            for _attempt in range(1900):
+                add("log")
+            # In turns with a new object's, so that both meet the same load.
+            first, last = zip(*((add("new"), add("log")) for _ in range(100)), strict=True)
+            total = size * 2000
+            server.upload("plain", [piece] * 2000)
             assert server.download("log", 0, total) == server.download("plain", 0, total)
-            log, plain = (
-                median_ms(timed(server.download, name, 0, total) for _ in range(5))
-                for name in ("log", "plain")
-            )
+            reads = [
+                [timed(server.download, n, 0, total) for n in ("log", "plain")] for _ in range(5)
+            ]
+            log, plain = map(median_ms, zip(*reads, strict=True))
         print(
-            f"2,000 appends of {size // 1024} KiB: compose {median_ms(times[:100])} in the first "
-            f"100, {median_ms(times[-100:])} in the last; read {log}, uploaded whole {plain}"
+            f"2,000 appends of {size // 1024} KiB: compose {median_ms(first)} in the first "
+            f"100, {median_ms(last)} in the last; read {log}, uploaded whole {plain}"
         )
 
 
@@ -226,8 +273,8 @@ def memory(_: argparse.Namespace) -> None:
     with emulator() as server, ThreadPoolExecutor(1) as pool:
 
         def round_trip() -> None:
-            server.upload("large", [BLOCK] * count)
-            server.download("large", 0, count * len(BLOCK))
+            stored = base64.b64decode(server.upload("large", [BLOCK] * count)["crc32c"])
+            assert server.download("large", 0, count * len(BLOCK)) == int.from_bytes(stored)
 
         job, peak = pool.submit(round_trip), 0
         while not job.done():

@@ -142,6 +142,13 @@ def test_a_malformed_multipart_upload_is_refused(emulator, api, body):
     assert emulator.names("bucket") == []
 
 
+@pytest.mark.parametrize("kind", ["text/plain; boundary=edge", "multipart/related; b*0*=a; b*=b"])
+def test_a_multipart_upload_needs_a_boundary(api, kind):
+    body = multipart_body({"name": "a"}, b"x")
+    reply = api.send("POST", UPLOAD, body, {"Content-Type": kind}, uploadType="multipart")
+    assert reply.refusal == (400, "invalid")
+
+
 def test_the_name_must_agree_in_url_and_body(api):
     assert api.upload_multipart({"name": "a"}, b"x", name="b").refusal == (400, "invalid")
     assert api.upload_multipart({"name": "a"}, b"x", name="a").status == 200
