@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import socket
+import time
 from collections.abc import Iterable, Iterator
 
 from aiohttp import web
@@ -16,6 +17,8 @@ from tffs_emulator.store.blobs import Span
 
 # Below this, reading the bytes costs less than setting up sendfile.
 _SENDFILE_BYTES = 128 * 1024
+# A client that gives up behind unread data cannot be seen to, and its socket would stay for ever.
+_MAX_STALL_SECONDS = 600
 _UPLOADS = ("upload", "upload_chunk")
 
 
@@ -42,8 +45,9 @@ async def send(web_request: web.BaseRequest, request: Request, reply: Reply) -> 
 
 
 async def hang_up(web_request: web.BaseRequest, *, stall: bool) -> None:
+    deadline = time.monotonic() + _MAX_STALL_SECONDS
     while (transport := web_request.transport) and not transport.is_closing():
-        if not stall and not transport.get_write_buffer_size():
+        if time.monotonic() > deadline or not (stall or transport.get_write_buffer_size()):
             # An orderly end first, so that a reset cannot overtake the bytes already sent.
             with contextlib.suppress(OSError):
                 transport.get_extra_info("socket").shutdown(socket.SHUT_RDWR)
