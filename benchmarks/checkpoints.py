@@ -167,6 +167,16 @@ def save(clock: Clock, checksum: int) -> None:
     assert checksum_of(tffs.load(f"{BUCKET}/written.safetensors").values()) == checksum
 
 
+def save_transposed(clock: Clock, checksum: int) -> None:
+    import tffs
+
+    tensors = {name: array.T for name, array in tffs.load(f"{BUCKET}/{SAFETENSORS}").items()}
+    with clock:
+        tffs.save(f"{BUCKET}/written.safetensors", tensors)
+    saved = tffs.load(f"{BUCKET}/written.safetensors").values()
+    assert checksum_of(array.T.copy() for array in saved) == checksum
+
+
 def convert(clock: Clock, checksum: int) -> None:
     import tffs
     from tffs.cli import main
@@ -292,6 +302,7 @@ def memory(model: Model) -> None:
         "load_into": fill,
         "load_into, casting": fill_with_a_cast,
         "save": save,
+        "save, not contiguous": save_transposed,
         "convert": convert,
     }
     with emulator("cloud") as url:

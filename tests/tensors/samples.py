@@ -62,6 +62,15 @@ def write_torch():
     Path("torch").mkdir()
     torch.save(state, "torch/zip.pt")
     torch.save(state, "torch/legacy.pt", _use_new_zipfile_serialization=False)
+    odd = {
+        "module": torch.nn.BatchNorm1d(2),
+        "quantized": torch.quantize_per_tensor(grid, 0.5, 3, torch.qint8),
+        "conjugate": torch.ones(2, dtype=torch.complex64).conj(),
+        "negative": torch.ones(2, dtype=torch.complex64).conj().imag,
+        "buffer": torch.nn.Buffer(torch.ones(2, dtype=torch.uint16)),
+        (1, "key"): [torch.Size([2]), 10**5000, b"bytes", {1.5}],
+    }
+    torch.save(odd, "torch/odd.pt")
     state = {"model": {"weight": grid, "half": model["half"]}, "epoch": 3}
     dcp.save(state, checkpoint_id="distributed", no_dist=True)
 

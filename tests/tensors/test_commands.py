@@ -46,6 +46,12 @@ def test_inspect_as_json(name):
     assert shapes == {name: array.shape for name, array in samples.EXPECTED[name].items()}
 
 
+def test_inspect_shows_what_is_not_a_tensor():
+    table = run("inspect", samples.FOLDER / "torch/odd.pt").stdout
+    assert "metadata quantized.q_scale: 0.5" in table
+    assert "skipped (1, 'key').1: an object made by 'builtins.int'" in table
+
+
 def test_names_cannot_command_the_terminal(tmp_path):
     tffs.save(tmp_path / "m", {"\x1b[2Jw\n": np.zeros(1)}, {"\x1b]0;": "\x07"})
     output = run("inspect", tmp_path / "m", "--json").output + run("inspect", tmp_path / "m").output

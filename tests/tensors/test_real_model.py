@@ -1,12 +1,13 @@
 """distilgpt2, as published on Hugging Face."""
 
+import runpy
 import shutil
 from pathlib import Path
 
 import pytest
 
 import tffs
-from tests.tensors.helpers import assert_same
+from tests.tensors.helpers import PROJECT, assert_same
 
 pytestmark = pytest.mark.heavy
 
@@ -77,3 +78,11 @@ def test_transformers_loads_the_shards_that_we_save(published, tmp_path):
     tokens = torch.tensor([[464, 3139]])
     assert torch.equal(model(tokens).logits, reference(tokens).logits)
     shutil.rmtree(tmp_path / "m")
+
+
+def test_the_transformers_example(gcs, published, monkeypatch, capsys):
+    for path in (published, published.with_name("config.json")):
+        upload(gcs, path, f"gpt/{path.name}")
+    monkeypatch.setattr("sys.argv", ["example", "gs://bucket/gpt"])
+    runpy.run_path(PROJECT / "examples/checkpoint_transformers.py", run_name="__main__")
+    assert capsys.readouterr().out == "81,912,576 parameters\n"

@@ -236,6 +236,7 @@ BAD_FILES = {
     "huge header": ((100_000_001).to_bytes(8, "little") + b'{"w":', "100 MB"),
     "bad json": (safetensors_bytes(b'{"w": }'), "JSON is damaged"),
     "deep json": (safetensors_bytes(b'{"w":' + b"[" * 200_000), "nested"),
+    "metadata": (safetensors_bytes({"__metadata__": {"step": 1}}), "text to text"),
     "twice": (safetensors_bytes(b'{"w":1,"w":2}'), "'w' twice"),
     "size lies": (safetensors_bytes({"w": entry(shape=[3])}, bytes(8)), "'w'.*not the size"),
     "vast": (safetensors_bytes({"w": entry("U8", [1 << 40], [0, 1 << 40])}), "'w'.*truncated"),

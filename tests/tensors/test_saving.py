@@ -96,6 +96,14 @@ def test_a_failed_save_leaves_the_old_checkpoint(gcs, name, left_over):
     assert len(gcs.names("bucket")) == len(before) + left_over
 
 
+def test_a_process_reads_its_own_save_through_the_stat_cache(gcs):
+    options = {"storage_options": {"stat_cache_max_age": 600}}
+    for seed in range(2):
+        tensors = {"transposed": noise((300, 400), seed=seed).T}
+        tffs.save("gs://bucket/m.safetensors", tensors, **options)
+        assert_same(tffs.load("gs://bucket/m.safetensors", **options), tensors)
+
+
 @pytest.mark.parametrize("size", [None, 3000])
 def test_a_bundle_round_trips(root, size):
     tensors = TENSORS | {"words": samples.WORDS, "half": noise(5, ml_dtypes.bfloat16)}

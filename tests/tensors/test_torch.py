@@ -4,13 +4,16 @@ import argparse
 import io
 import json
 import pathlib
+import runpy
 
 import numpy as np
 import pytest
+from tffs_emulator import Fault
 
 import tffs
 from tests.tensors import samples
 from tests.tensors.helpers import (
+    PROJECT,
     assert_same,
     copy_tree,
     downloads,
@@ -248,3 +251,18 @@ def test_a_step_loads_in_another_framework(tmp_path, torch):
     manager.save(1, {"torch": torch.ones(2), "numpy": noise(2)})
     assert isinstance(manager.load(framework="numpy")["torch"], np.ndarray)
     assert isinstance(manager.load(framework="torch")["numpy"], torch.Tensor)
+
+
+def test_the_training_example_resumes(root):
+    train = runpy.run_path(PROJECT / "examples/checkpoint_training.py")["train"]
+    train(root)
+    train(root)
+    assert tffs.CheckpointManager(root).steps() == [30, 40]
+
+
+def test_a_whole_torch_file_is_checked_in_transit_even_without_its_own_checksums(gcs, torch):
+    legacy = {"_use_new_zipfile_serialization": False}
+    torch_save(torch, "gs://bucket/m.pt", [torch.randn(300_000), torch.randn(300_000)], **legacy)
+    gcs.inject(Fault("corrupt", call="download", after=200_000))
+    with pytest.raises(errors.DataLossError, match="corrupted in transit"):
+        tffs.load("gs://bucket/m.pt")

@@ -16,13 +16,13 @@ from tffs.tensors.outgoing import Outgoing, is_text
 from tffs.tensors.reading import read_tensors
 from tffs.tensors.saving import write
 
-_CONVERSION_MEMORY = 96 * MIB  # The upload's buffers come on top.
+_READ_MEMORY = 96 * MIB  # The upload's buffers come on top.
 
 
 class Streamed:
     """Another checkpoint's tensors, read as they are written."""
 
-    is_in_memory = False
+    is_in_memory, needs_copies = False, True
 
     def __init__(self, url: str, records: Sequence[Record], progress: Progress | None) -> None:
         self._url, self._progress = url, progress
@@ -32,7 +32,7 @@ class Streamed:
     def values(self, wanted: Sequence[Outgoing]) -> Generator[Any, None, None]:
         jobs = [Job(self._records[tensor.name]) for tensor in wanted]
         arrivals = read_tensors(
-            self._url, jobs, max_memory=_CONVERSION_MEMORY, progress=self._progress, as_bits=True
+            self._url, jobs, max_memory=_READ_MEMORY, progress=self._progress, as_bits=True
         )
         with closing(arrivals):
             for _ in jobs:

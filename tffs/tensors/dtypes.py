@@ -32,7 +32,8 @@ class DType:
             return np.dtype(self.held_as)
         import ml_dtypes
 
-        return np.dtype(getattr(ml_dtypes, self.held_as))
+        scalar: type[np.generic] = getattr(ml_dtypes, self.held_as)
+        return np.dtype(scalar)
 
     @cached_property
     def bits(self) -> np.dtype[Any]:

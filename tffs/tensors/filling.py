@@ -42,7 +42,7 @@ def fill(
     aliases = {
         add + name.removeprefix(strip): index.records[kept]
         for name, kept in index.metadata.items()
-        if index.format == "safetensors" and isinstance(kept, str) and kept in index.records
+        if index.format == "safetensors" and kept in index.records
     }
     ties: defaultdict[Hashable, list[str]] = defaultdict(list)
     for name, entry in entries.items():
@@ -90,7 +90,7 @@ def _entries_of(url: str, target: Any) -> dict[str, Any]:
             url,
             f"load_into fills a torch module or a dict of arrays, not a {type(target).__name__}",
         )
-    entries = {}
+    entries: dict[str, Any] = {}
     for key, value in target.items():
         if isinstance(value, Mapping):
             entries |= {f"{key}.{name}": item for name, item in _entries_of(url, value).items()}

@@ -25,7 +25,7 @@ from tffs.tensors.frameworks import get_framework
 from tffs.tensors.index import Index, blame, read_index_file
 from tffs.tensors.jobs import Job
 from tffs.tensors.loading import again_if_replaced, open_checkpoint
-from tffs.tensors.outgoing import InMemory, framework_of
+from tffs.tensors.outgoing import InMemory, backend_for, framework_of
 from tffs.tensors.safetensors_writer import require_writable, write_file
 
 _STATE_KEY = PRIVATE_PREFIX + "state"
@@ -194,7 +194,8 @@ class CheckpointManager:
         self, step: int, tree: str, supply: InMemory, replaced: str, overwrite: bool
     ) -> None:
         attempt = f"step-{step:09}-{os.urandom(8).hex()}"
-        name, backend = f"{attempt}/{_DATA_FILE}", self._backend
+        name = f"{attempt}/{_DATA_FILE}"
+        backend = backend_for(self.url, supply, self._storage_options)
         url = paths.join(self.url, name)
         backend.ensure_parent(url)
         header, size = write_file(backend, url, supply, supply.tensors, {_STATE_KEY: tree})

@@ -7,10 +7,12 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from tffs.backend import WritableFile
+from tffs import paths
+from tffs.backend import Backend, WritableFile
 from tffs.checksums import crc32c
 from tffs.errors import InvalidArgumentError
 from tffs.options import MIB
+from tffs.storage import get_storage
 from tffs.tensors.destinations import is_torch_tensor
 from tffs.tensors.dtypes import STRING, Array, DType, as_bytes, of_numpy
 from tffs.tensors.frameworks import from_torch, torch_dtype
@@ -18,6 +20,7 @@ from tffs.tensors.index import Shape, quoted
 from tffs.tensors.tensor import Tensor
 
 _CHUNK = 8 * MIB
+_MEMORY_FOR_COPIES = 128 * MIB
 
 
 class Outgoing(NamedTuple):
@@ -36,6 +39,8 @@ class Supply(Protocol):
     tensors: list[Outgoing]
     is_in_memory: bool
     """Whether the values last through the save, and cost nothing to ask for twice."""
+    needs_copies: bool
+    """Whether an upload must hold copies of some values."""
 
     def values(self, wanted: Sequence[Outgoing]) -> Generator[Any, None, None]:
         """The arrays, in the order asked for."""
@@ -51,10 +56,23 @@ class InMemory:
             )
         self._values = dict(tensors)
         self.tensors = [describe(url, name, value) for name, value in self._values.items()]
+        self.needs_copies = any(
+            _own_memory(tensor, self._values[tensor.name]) is None for tensor in self.tensors
+        )
 
     def values(self, wanted: Sequence[Outgoing]) -> Generator[Any, None, None]:
         for tensor in wanted:
             yield self._values[tensor.name]
+
+
+def backend_for(url: str, supply: Supply, storage_options: Mapping[str, Any] | None) -> Backend:
+    """Copies waiting for a slow link would fill the usual buffer, so they get a smaller one."""
+    storage = get_storage(storage_options, url)
+    # A storage that trusts its caches must make the write itself, to learn of it.
+    trusts_caches = storage.options.stat_cache_max_age or storage.options.cache_max_staleness
+    if supply.needs_copies and paths.is_gcs(url) and not trusts_caches:
+        storage = get_storage({"buffer_memory": _MEMORY_FOR_COPIES, **(storage_options or {})})
+    return storage.backend(url)
 
 
 def framework_of(value: Any) -> str | None:
@@ -109,15 +127,27 @@ def chunks_of(tensor: Outgoing, value: Any) -> Iterator[tuple[memoryview, bool]]
     """The value's bytes in C order, and for each chunk whether it is the value's own memory."""
     if not tensor.nbytes:
         return
-    if isinstance(value, Tensor | np.generic | np.ndarray) or _is_jax_on_one_cpu(value):
-        value = np.asarray(value)
-    elif is_torch_tensor(value) and value.is_cpu and not (value.is_conj() or value.is_neg()):
-        value = from_torch(value, tensor.dtype)
-    if isinstance(value, np.ndarray) and value.flags.c_contiguous and value.dtype.isnative:
-        yield as_bytes(value).data, True
+    if (memory := _own_memory(tensor, value)) is not None:
+        yield as_bytes(memory).data, True
         return
-    for part in _slabs(value, tensor.dtype.itemsize):
+    for part in _slabs(_host_view(tensor, value), tensor.dtype.itemsize):
         yield as_bytes(_host_copy(part, tensor.dtype)).data, False
+
+
+def _own_memory(tensor: Outgoing, value: Any) -> Array | None:
+    """The value as an array, if it lies in this process just as it is to be stored."""
+    view = _host_view(tensor, value)
+    is_plain = isinstance(view, np.ndarray) and view.flags.c_contiguous and view.dtype.isnative
+    return view if is_plain else None
+
+
+def _host_view(tensor: Outgoing, value: Any) -> Any:
+    """A numpy array where that takes no copy; else the value."""
+    if isinstance(value, Tensor | np.generic | np.ndarray) or _is_jax_on_one_cpu(value):
+        return np.asarray(value)
+    if is_torch_tensor(value) and value.is_cpu and not (value.is_conj() or value.is_neg()):
+        return from_torch(value, tensor.dtype)
+    return value
 
 
 def _is_jax_on_one_cpu(value: Any) -> bool:

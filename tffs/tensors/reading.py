@@ -149,7 +149,8 @@ class _Work:
         if piece.decode:
             with blame(piece.source.url, self.job.record.name):
                 data = piece.decode(data.data)
-        box = self.result()[(*paste.where, ...)]
+        where: Any = (*paste.where, ...)  # The ellipsis keeps a scalar an array.
+        box = self.result()[where]
         start, strides = paste.view
         if self.job.record.dtype is STRING:
             first = data[start // data.itemsize :]
@@ -281,7 +282,8 @@ def _group(works: list[_Work], size: float, *, count_results: bool) -> Iterator[
             if group.cost and group.cost + work.cost > size:
                 yield group
                 group = _Group()
-        for number, part in enumerate(work.parts or [None]):
+        parts: Sequence[Part | None] = work.parts
+        for number, part in enumerate(parts or [None]):
             if part and 0 < group.size > size - part.size and _span(part) not in group.scratch:
                 yield group
                 group = _Group()

@@ -7,10 +7,9 @@ from typing import Any
 
 from tffs import paths
 from tffs.errors import InvalidArgumentError
-from tffs.storage import get_storage
 from tffs.tensors.formats.safetensors import PRIVATE_PREFIX
 from tffs.tensors.index import quoted
-from tffs.tensors.outgoing import InMemory, Supply, framework_of, is_text
+from tffs.tensors.outgoing import InMemory, Supply, backend_for, framework_of, is_text
 
 _SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:([KMGT])(I?)B?|B)?\s*", re.IGNORECASE)
 
@@ -55,7 +54,7 @@ def write(
                 f"got {quoted(key)}: {quoted(value)}",
             )
     limit = _parse_size(resolved, max_shard_size)
-    backend = get_storage(storage_options, resolved).backend(resolved)
+    backend = backend_for(resolved, supply, storage_options)
     if format == "safetensors":
         from tffs.tensors.safetensors_writer import write_checkpoint
 

@@ -12,7 +12,8 @@ from typing import Any
 from tffs.tensors.index import Malformed
 
 MAX_PICKLE_BYTES = 256 << 20
-MAX_OPERATIONS = 20_000_000
+MAX_OPERATIONS = 10_000_000
+_MOST_INT_BITS = 4096  # Python refuses to print an integer much longer.
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,6 +107,9 @@ class Unpickler:
             case "REDUCE" | "NEWOBJ" | "NEWOBJ_EX":
                 maker, args, *_ = self._pop(3 if name == "NEWOBJ_EX" else 2)
                 stack.append(_call(maker, args))
+            case "LONG" | "LONG1" | "LONG4" | "INT":
+                is_short = argument.bit_length() <= _MOST_INT_BITS
+                stack.append(argument if is_short else Instance(Global("builtins.int")))
             case "NEWTRUE" | "NEWFALSE":
                 stack.append(name == "NEWTRUE")
             case "BINPERSID" | "PERSID":
@@ -169,7 +173,7 @@ _MAPPINGS = {
     *("builtins.dict", "collections.OrderedDict", "collections.defaultdict", "collections.Counter")
 }
 _LITERALS = {
-    *("INT", "BININT", "BININT1", "BININT2", "LONG", "LONG1", "LONG4", "FLOAT", "BINFLOAT", "NONE"),
+    *("BININT", "BININT1", "BININT2", "FLOAT", "BINFLOAT", "NONE"),
     *("UNICODE", "BINUNICODE", "SHORT_BINUNICODE", "BINUNICODE8"),
     *("BINBYTES", "SHORT_BINBYTES", "BINBYTES8", "BYTEARRAY8"),
 }

@@ -66,8 +66,8 @@ def _collector_paused() -> Iterator[None]:
 def _parse(source: Source, text: bytes) -> Index:
     header = parse_json(text)
     metadata = header.pop(METADATA_KEY, None) or {}
-    if not isinstance(metadata, dict):
-        raise Malformed(f"its {METADATA_KEY} is not a JSON object")
+    if not isinstance(metadata, dict) or not all(isinstance(v, str) for v in metadata.values()):
+        raise Malformed(f"its {METADATA_KEY} does not map text to text")
     records = {}
     for name, fields in header.items():
         try:
@@ -77,7 +77,7 @@ def _parse(source: Source, text: bytes) -> Index:
     _check_layout(source, 8 + len(text), records)
     private = {key: metadata.pop(key) for key in list(metadata) if key.startswith(PRIVATE_PREFIX)}
     if _CHECKSUMS_KEY in private:
-        version, _, digits = str(private[_CHECKSUMS_KEY]).partition(":")
+        version, _, digits = private[_CHECKSUMS_KEY].partition(":")
         if version != _CHECKSUMS_VERSION:
             raise UnimplementedError(
                 source.url, f"its checksums have version {quoted(version)}; upgrade tffs to read it"

@@ -17,6 +17,7 @@ from tffs.tensors.formats.pickles import (
 from tffs.tensors.formats.torch_objects import dtype_of
 from tffs.tensors.formats.zip_directory import Archive
 from tffs.tensors.index import (
+    MAX_RANK,
     Index,
     Malformed,
     Piece,
@@ -108,9 +109,10 @@ def _few_fields(value: Any) -> dict[str, Any]:
 def _shape(value: Any, *, is_position: bool = False) -> Shape:
     match value:
         case Instance(Global("torch.Size"), (tuple(sizes),)) | (tuple() | list() as sizes):
-            for part in ([[size] for size in sizes[:65]] if is_position else []) or [sizes]:
-                count_elements(part)
-            if len(sizes) <= 64:
+            if len(sizes) <= MAX_RANK:
+                # A position's numbers do not multiply to any size, so each is checked alone.
+                for part in zip(sizes) if is_position else [sizes]:
+                    count_elements(part)
                 return tuple(sizes)
     raise Malformed("a shape or position is not a list of sizes")
 

@@ -241,8 +241,6 @@ def _unwrap(value: Any) -> Any:
 def _join(name: str, key: Any) -> str:
     if key is _UNNAMED:
         return name
-    if isinstance(key, int) and key.bit_length() > 256:
-        raise Malformed(f"a key under {quoted(name)} is too large a number")
     text = key if isinstance(key, str) else quoted(key) if _is_simple(key) else "?"
     if len(name) + len(text) >= MAX_NAME:
         raise Malformed(f"a name under {quoted(name)} is past the limit of {MAX_NAME} characters")
@@ -251,10 +249,7 @@ def _join(name: str, key: Any) -> str:
 
 def _is_simple(key: Any) -> bool:
     parts = key[:11] if isinstance(key, tuple) else (key,)
-    return all(
-        isinstance(part, _PLAIN) and not (isinstance(part, int) and part.bit_length() > 256)
-        for part in parts
-    )
+    return all(isinstance(part, _PLAIN) for part in parts)
 
 
 def _describe(value: Any) -> str:
