@@ -200,12 +200,28 @@ def test_a_load_starts_again_if_a_save_replaces_its_file(gcs):
     assert_same(tffs.load("gs://bucket/m.safetensors", progress=replace_once), new)
 
 
-@pytest.mark.parametrize("after", [1000, 200_000])
-def test_a_byte_flipped_in_transit_is_caught(gcs, after):
-    gcs.put("bucket", "m.safetensors", safetensors.numpy.save({"w": noise(MIB), "v": noise(9)}))
-    gcs.inject(Fault("corrupt", call="download", after=after))
-    with pytest.raises(errors.DataLossError, match=r"m\.safetensors: checksum mismatch"):
-        tffs.load("gs://bucket/m.safetensors")
+def stream_all(url):
+    with tffs.open_checkpoint(url) as checkpoint:
+        return dict(checkpoint.stream(max_memory=MIB))
+
+
+@pytest.mark.parametrize("read", [tffs.load, stream_all])
+@pytest.mark.parametrize(
+    ("name", "size", "after"),
+    [
+        ("m.safetensors", 4000, 5000),
+        ("m.safetensors", MIB, 5000),
+        ("m.safetensors", MIB, 150_000),
+        ("m.bin", 70_000, 100_000),
+    ],
+)
+def test_a_byte_flipped_in_transit_is_caught(gcs, read, name, size, after):
+    tensors = {key: noise(size, "uint8") for key in "abc"}
+    gcs.put("bucket", name, safetensors.numpy.save(tensors))
+    # Both ends of a small file may hold the same byte, and the copy that is used must be checked.
+    gcs.inject(Fault("corrupt", call="download", after=after, times=2))
+    with pytest.raises(errors.DataLossError, match=f"{name}: checksum mismatch"):
+        read(f"gs://bucket/{name}")
 
 
 @pytest.mark.parametrize("kind", ["status", "cut"])

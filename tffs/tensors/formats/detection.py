@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import Any
 
 from tffs import paths
+from tffs.checksums import crc32c
 from tffs.errors import (
     InvalidArgumentError,
     IsDirectoryError,
@@ -46,7 +47,13 @@ def open_for_index(source: Source) -> RandomAccessFile:
     name = paths.basename(source.url)
     if name.endswith((".json", ".index", ".metadata")) or name == "checkpoint":
         return source.open(head=4 * MIB)
-    return source.open(head=_HEAD, tail=0 if name.endswith((".safetensors", ".npy")) else _HEAD)
+    if name.endswith((".safetensors", ".npy")):
+        return source.open(head=_HEAD)
+    file = source.open(head=_HEAD, tail=_HEAD)
+    if paths.is_gcs(file.url) and _HEAD < file.size <= 2 * _HEAD:
+        # The two ends meet, so no later request will complete the file and compare its checksum.
+        file.check(crc32c(file.head(file.size)))
+    return file
 
 
 def first_existing(sources: Sources, urls: Sequence[str]) -> Source | None:
