@@ -90,7 +90,13 @@ def move(
             raise InvalidArgumentError(source.url, "a link to a folder cannot be moved to GCS")
     if _rename_whole(storage, steps):
         return
-    _run(storage, steps, lambda step, it: transfers.move_file(storage, *step, options, it), track)
+
+    def move_one(step: Step, progress: Progress | None) -> None:
+        transfers.move_file(storage, *step, options, progress)
+
+    # A link that leaves the disk is read through, so it goes before what it may lead to.
+    _run(storage, [step for step in steps if step.source.is_link], move_one, track)
+    _run(storage, [step for step in steps if not step.source.is_link], move_one, track)
     delete_folders(storage, [step.source for step in steps if _is_folder(step)])
 
 

@@ -21,6 +21,7 @@ from tffs.statuses import from_http_status
 
 Query = Mapping[str, object]
 
+_MOST_IDLE_PAGES = 100  # Empty, and with the very token that asked for them.
 _CHECKSUM_COMPLAINT = re.compile(r"(crc32c|md5|checksum).*match", re.IGNORECASE)
 _UPLOAD_ID = re.compile(r"upload_id=[^&\s\"']+")
 
@@ -134,13 +135,14 @@ class Api:
 
     def pages(self, url: str, path: str, query: Query) -> Iterator[Resource]:
         """Only a missing token ends a listing: a page may be empty and have a successor."""
-        paging = dict(query)
+        paging, repeats = dict(query), 0
         while True:
             page = self.retry.run(lambda: self.call(url, "GET", path, paging))
             yield page
             if not (token := page.get("nextPageToken")):
                 return
-            if token == paging.get("pageToken"):
+            repeats = repeats + 1 if token == paging.get("pageToken") else 0
+            if repeats > (0 if page.get("items") or page.get("prefixes") else _MOST_IDLE_PAGES):
                 raise errors.InternalError(url, "the server repeats a page of the listing")
             paging["pageToken"] = token
 

@@ -1,0 +1,3 @@
+from tffs.cli import main
+
+main(prog_name="tffs")
