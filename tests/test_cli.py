@@ -69,7 +69,9 @@ def test_gc_removes_only_old_temporaries(tree, fs):
     assert run("gc", tree).stdout == "deleted 0 files, 0 bytes\n"
     assert run("gc", "--min-age", "0s", "-n", tree).stdout.startswith(temporary)
     assert fs.exists(temporary)
-    assert [it["name"] for it in json.loads(run("gc", "--min-age=0", "--json", tree).stdout)] == [temporary]
+    assert [it["name"] for it in json.loads(run("gc", "--min-age=0", "--json", tree).stdout)] == [
+        temporary
+    ]
     assert (fs.exists(temporary), len(fs.find(tree))) == (False, 3)
     assert "'soon' is not a time" in run("gc", "--min-age", "soon", tree, status=2).stderr
 
@@ -111,7 +113,9 @@ def test_tail_follows_pythons_logging(root):
         logger.addHandler(logging.StreamHandler(stream))
         logger.warning("step 0")
         stream.sync()
-        with subprocess.Popen([*COMMAND, "tail", "-f", f"{root}/log"], stdout=subprocess.PIPE) as tail:
+        with subprocess.Popen(
+            [*COMMAND, "tail", "-f", f"{root}/log"], stdout=subprocess.PIPE
+        ) as tail:
             try:
                 for step in range(3):
                     assert tail.stdout.readline() == b"step %d\n" % step

@@ -54,7 +54,10 @@ def test_folders(root):
     gfile.mkdir(f"{root}/d/e")
     write(f"{root}/d/f")
     assert gfile.listdir(f"{root}/d") == [f"e{slash}", "f"]
-    assert list(gfile.walk(f"{root}/d")) == [(f"{root}/d", [f"e{slash}"], ["f"]), (f"{root}/d/e", [], [])]
+    assert list(gfile.walk(f"{root}/d")) == [
+        (f"{root}/d", [f"e{slash}"], ["f"]),
+        (f"{root}/d/e", [], []),
+    ]
     assert gfile.stat(f"{root}/d/f")[::2] == (4, False)
     gfile.rename(f"{root}/d", f"{root}/moved")
     assert (read(f"{root}/moved/f"), gfile.isdir(f"{root}/moved/e")) == (b"data", True)
@@ -141,12 +144,21 @@ PLACES = ["d", "d/f", "d/sub", "d/empty", "missing", "missing/f", "d/f/under"]
 ONE_PATH = ["exists", "isdir", "listdir", "mkdir", "makedirs", "remove", "rmtree"]
 CALLS = {
     **{f"{n} {p}": lambda api, n=n, p=p: getattr(api, n)(p) for n in ONE_PATH for p in PLACES},
-    **{f"stat {p}": lambda api, p=p: api.stat(p).is_directory or api.stat(p).length for p in PLACES},
-    **{f"walk {p}": lambda api, p=p: [(a, sorted(b), sorted(c)) for a, b, c in api.walk(p)] for p in PLACES},
-    **{f"read {p}": lambda api, p=p: api.GFile(p, "rb").read() for p in PLACES},
-    **{f"write {mode}": lambda api, mode=mode: written(api, mode) for mode in ("w", "wb", "a", "r")},
     **{
-        f"{name} {source} {target} {force}": lambda api, it=(name, source, target, force): getattr(api, it[0])(*it[1:])
+        f"stat {p}": lambda api, p=p: api.stat(p).is_directory or api.stat(p).length for p in PLACES
+    },
+    **{
+        f"walk {p}": lambda api, p=p: [(a, sorted(b), sorted(c)) for a, b, c in api.walk(p)]
+        for p in PLACES
+    },
+    **{f"read {p}": lambda api, p=p: api.GFile(p, "rb").read() for p in PLACES},
+    **{
+        f"write {mode}": lambda api, mode=mode: written(api, mode) for mode in ("w", "wb", "a", "r")
+    },
+    **{
+        f"{name} {source} {target} {force}": lambda api, it=(name, source, target, force): getattr(
+            api, it[0]
+        )(*it[1:])
         for name in ("copy", "rename")
         for source in ("g", "d/sub", "missing")
         for target in ("new", "d/f", "d/empty", "d", "missing/f")
@@ -154,7 +166,16 @@ CALLS = {
     },
     **{
         f"glob {pattern}": lambda api, pattern=pattern: api.glob(pattern)
-        for pattern in ("d/*", "d/**", "./*/s?b/*", "d/[a-f]*", "d/[^f]*", "d/[!f]*", "d/f", "d/x?y*")
+        for pattern in (
+            "d/*",
+            "d/**",
+            "./*/s?b/*",
+            "d/[a-f]*",
+            "d/[^f]*",
+            "d/[!f]*",
+            "d/f",
+            "d/x?y*",
+        )
     },
     "join": lambda api: [api.join("gs://b", "x", "y"), api.join("a", "/b"), api.join("a/", "b")],
     "lines": lines,
@@ -183,7 +204,9 @@ def test_results_and_effects_equal_tensorflows_on_local_paths(tmp_path, monkeypa
         tree = {path: path.is_dir() or path.read_text() for path in scene.rglob("*")}
         return sorted(result, key=str) if isinstance(result, list) else result, tree
 
-    found = {name: [outcome(api, call) for api in (gfile, tf.io.gfile)] for name, call in CALLS.items()}
+    found = {
+        name: [outcome(api, call) for api in (gfile, tf.io.gfile)] for name, call in CALLS.items()
+    }
     differing = {name: (a[0], b[0]) for name, (a, b) in found.items() if a != b}
     assert {name: differing[name] for name in differing.keys() - DIFFERENT} == {}
     assert set(gfile.__all__) == {name for name in dir(tf.io.gfile) if name[0] != "_"}

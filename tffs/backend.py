@@ -143,6 +143,15 @@ class Backend(Protocol):
         """Publish the sources' bytes, joined, as `target`. The sources stay."""
 
 
+def is_known_folder(backend: Backend, url: str) -> bool:
+    """False also without the permission to list, which reading or creating a file never needs."""
+    try:
+        found = find_stat(backend, url)
+    except PermissionError:
+        return False
+    return found is not None and found.is_dir
+
+
 def find_stat(backend: Backend, url: str) -> Stat | None:
     """The stat, or None if nothing is there. Any other failure raises."""
     try:

@@ -86,7 +86,11 @@ def test_the_status_table(backend, root, operation):
 def test_a_read_past_the_end_is_out_of_range_and_delivers_the_bytes(backend, root):
     write(backend, f"{root}/f", b"0123456789")
     with backend.open_random_access(f"{root}/f") as file:
-        assert (file.read(0, 6), file.read(0, 10), file.read(99, 0)) == (b"012345", b"0123456789", b"")
+        assert (file.read(0, 6), file.read(0, 10), file.read(99, 0)) == (
+            b"012345",
+            b"0123456789",
+            b"",
+        )
         for offset, expected in [(6, b"6789"), (10, b""), (50, b"")]:
             with pytest.raises(errors.OutOfRangeError) as caught:
                 file.read(offset, 6)

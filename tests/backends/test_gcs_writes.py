@@ -3,11 +3,11 @@ import json
 
 import fsspec
 import pytest
+from tffs_emulator import Fault
 
 import tffs
 from tests.support import KIB, MIB, calls, downloaded, noise
 from tffs import errors
-from tffs_emulator import Fault
 
 TEMPORARIES = "*.tffs-tmp-*"
 
@@ -187,7 +187,9 @@ def test_who_may_only_create_can_upload(gcs, fs, tmp_path):
     assert (gcs.get("bucket", "f"), gcs.get("bucket", "dir/g")) == (data, b"g")
 
 
-@pytest.mark.parametrize("options", [{"requester_pays": "payer"}, {"requester_pays": True, "project": "payer"}])
+@pytest.mark.parametrize(
+    "options", [{"requester_pays": "payer"}, {"requester_pays": True, "project": "payer"}]
+)
 def test_requester_pays(gcs, fs, options):
     gcs.create_bucket("paid", billing={"requesterPays": True})
     with pytest.raises(errors.InvalidArgumentError, match=r"(?i)requester.pays"):

@@ -69,9 +69,9 @@ def test_a_pipe_is_written_directly(tmp_path):
 
 
 def test_a_full_device_is_resource_exhausted():
-    with pytest.raises(errors.ResourceExhaustedError, match="/dev/full"):
-        with tffs.open("/dev/full", "wb") as file:
-            file.write(b"x")
+    refused = pytest.raises(errors.ResourceExhaustedError, match="/dev/full")
+    with refused, tffs.open("/dev/full", "wb") as file:
+        file.write(b"x")
 
 
 @pytest.mark.parametrize("mode", ["wb", "ab", "r+b"])

@@ -54,7 +54,9 @@ def connect(gcs, token, **options):
 
 
 @pytest.mark.parametrize("form", ["default", "file", "dict", "object"])
-def test_each_form_of_credentials_is_refreshed_when_refused(gcs, issuer, tmp_path, monkeypatch, form):
+def test_each_form_of_credentials_is_refreshed_when_refused(
+    gcs, issuer, tmp_path, monkeypatch, form
+):
     (path := tmp_path / "key.json").write_text(json.dumps(issuer.key))
     monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(path))
     user = credentials.Credentials(None, "refresh", None, issuer.url, "id", "secret")

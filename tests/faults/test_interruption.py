@@ -1,9 +1,9 @@
 import signal
 
 import pytest
+from tffs_emulator import Fault
 
 from tests.support import MIB, eventually, start_python
-from tffs_emulator import Fault
 
 TRANSFERS = {
     "fs.cat('bucket/f')": Fault("stall", call="download", skip=1, times=None),

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
+from tffs_emulator import Fault
 
 from tffs import paths
 from tffs.backends.gcs import retry
-from tffs_emulator import Fault
 
 names = st.sampled_from(["a", "b", "run/a", "run/b[1]", "run2/a"])
 contents = st.binary(max_size=20)
@@ -100,7 +100,9 @@ def test_the_filesystem_behaves_as_a_dict(request, root, external_gcs, monkeypat
 
         @rule(name=names)
         def remove(self, name):
-            self.is_refused(name not in self.model, FileNotFoundError, lambda: fs.rm(self.path(name)))
+            self.is_refused(
+                name not in self.model, FileNotFoundError, lambda: fs.rm(self.path(name))
+            )
             self.model.pop(name, None)
 
         @rule()

@@ -6,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import fsspec
 import pytest
+from tffs_emulator import Emulator, Fault
 
 import tffs
 from tests.support import MIB, calls, eventually, noise
 from tffs import errors
-from tffs_emulator import Emulator, Fault
 
 BIG = noise(17 * MIB)
 
@@ -30,7 +30,10 @@ ACTIONS = {
         {"a": b"N", "b": b"B"},
     ),
     "append": (lambda fs: write(fs, "ab", b"N"), {"a": b"AN", "b": b"B"}),
-    "first append": (lambda fs: fs.open("bucket/c", "ab").close(), {"a": b"A", "b": b"B", "c": b""}),
+    "first append": (
+        lambda fs: fs.open("bucket/c", "ab").close(),
+        {"a": b"A", "b": b"B", "c": b""},
+    ),
     "merge onto a source": (
         lambda fs: fs.merge("bucket/a", ["bucket/a", "bucket/b"]),
         {"a": b"AB", "b": b"B"},

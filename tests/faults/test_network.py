@@ -3,12 +3,12 @@
 import fsspec
 import pytest
 import trustme
+from tffs_emulator import Emulator, Fault
 
 from tests.faults.servers import serving, tunnel
 from tests.support import MIB, noise
 from tffs import errors
 from tffs.backends.gcs import bulk_tls
-from tffs_emulator import Emulator, Fault
 
 DATA = noise(20 * MIB + 3)
 
@@ -55,7 +55,7 @@ def test_an_untrusted_or_misnamed_certificate_is_refused(secure, monkeypatch):
 
 def test_a_missing_bundle_names_its_variable(secure, monkeypatch, tmp_path):
     monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(tmp_path / "absent"))
-    with pytest.raises(errors.FailedPreconditionError, match="absent: .*REQUESTS_CA_BUNDLE"):
+    with pytest.raises(errors.FailedPreconditionError, match=r"absent: .*REQUESTS_CA_BUNDLE"):
         connect(secure.url).ls("bucket")
 
 
@@ -94,3 +94,39 @@ def test_a_reply_from_the_wrong_offset_is_never_delivered():
 
     with serving(shifted) as server, pytest.raises(errors.DataLossError, match="from 20"):
         connect(server.url, retry_timeout=0).cat_file("bucket/f", 10, 15)
+
+
+def test_an_object_that_grows_within_one_generation_is_read_to_its_new_end():
+    content = bytearray(DATA[:300_000])
+
+    def ranged(request):
+        first, last = map(int, request.headers["Range"].removeprefix("bytes=").split("-"))
+        body = bytes(content[first : last + 1])
+        span = f"bytes {first}-{first + len(body) - 1}/{len(content)}"
+        request.reply(206, body, **{"x-goog-generation": 1, "Content-Range": span})
+
+    def zonal(request):
+        if "alt=media" in request.path:
+            return ranged(request)
+        return request.reply(200, b'{"name": "f", "generation": "1", "size": "%d"}' % len(content))
+
+    with serving(zonal) as server:
+        fs = connect(server.url)
+        for size in (300_000, 300_050):
+            content[:] = DATA[:size]
+            with fs.open("bucket/f") as file:
+                file.seek(299_990)
+                assert file.read() == DATA[299_990:size]
+
+
+def test_a_policys_refusal_of_an_append_is_not_taken_for_a_race():
+    def policed(request):
+        if request.command == "GET":
+            return request.reply(404, b"{}")
+        return request.reply(412, b'{"error": {"message": "Request violates constraint c"}}')
+
+    with serving(policed) as server:
+        file = connect(server.url).open("bucket/f", "ab")
+        with pytest.raises(errors.FailedPreconditionError, match="violates constraint"):
+            file.close()
+    assert [request.command for request in server.seen] == ["GET", "POST"]

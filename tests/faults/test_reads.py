@@ -1,9 +1,9 @@
 import fsspec
 import pytest
+from tffs_emulator import Fault
 
 from tests.support import KIB, MIB, calls, downloaded, noise
 from tffs import errors
-from tffs_emulator import Fault
 
 DATA = noise(12 * MIB)
 

@@ -6,12 +6,12 @@ import threading
 
 import fsspec
 import pytest
+from tffs_emulator import Fault
 
 import tffs
 from tests.support import KIB, MIB, calls, downloaded, noise, run_python
 from tffs import errors
 from tffs.storage import get_storage
-from tffs_emulator import Fault
 
 SETTINGS = [
     {},
@@ -55,7 +55,10 @@ def test_any_mix_of_calls_reads_as_memory_does(gcs, options):
 def test_lines_text_and_the_end(root, fs):
     fs.pipe_file(url := f"{root}/f", "α\r\nβ\n".encode() * 50_000 + b"last")
     with tffs.open(url) as file:
-        assert (file.size, list(file)) == (350_004, ["α\r\n".encode(), "β\n".encode()] * 50_000 + [b"last"])
+        assert (file.size, list(file)) == (
+            350_004,
+            ["α\r\n".encode(), "β\n".encode()] * 50_000 + [b"last"],
+        )
         assert file.read() == file.readline() == b""
         with pytest.raises(OSError):
             file.seek(-1)

@@ -20,11 +20,6 @@ class Fixtures(abstract.AbstractFixtures):
     def fs_join(self):
         return posixpath.join
 
-    @pytest.fixture
-    def supports_empty_directories(self, root):
-        # On GCS a folder that has no marker goes with its last object.
-        return root.startswith("/")
-
 
 class TestCopy(abstract.AbstractCopyTests, Fixtures):
     pass

@@ -4,10 +4,10 @@ from datetime import UTC, datetime
 
 import fsspec
 import pytest
+from tffs_emulator import Fault
 
 from tests.support import ODD_NAMES, calls
 from tffs import errors
-from tffs_emulator import Fault
 
 TREE = ["a.txt", "b.csv", "run/1.txt", "run/deep/2.txt", "run2/3.txt", ".hidden"]
 
@@ -66,7 +66,10 @@ def test_walk_can_be_pruned(fs, top):
         ("", ["empty", "run", "run2"], [".hidden", "a.txt", "b.csv"]),
         ("run", ["deep"], ["1.txt"]),
     ]
-    assert [level[0] for level in fs.walk(f"{top}/run", topdown=False)] == [f"{top}/run/deep", f"{top}/run"]
+    assert [level[0] for level in fs.walk(f"{top}/run", topdown=False)] == [
+        f"{top}/run/deep",
+        f"{top}/run",
+    ]
 
 
 def test_du_checksum_and_times(fs, top):
@@ -86,7 +89,11 @@ def test_odd_names_survive_every_call(fs, root, tmp_path):
     fs.pipe(contents)
     assert fs.cat(fs.find(f"{top}/in")) == fs.cat(f"{top}/in/*/*") == contents
     for name, data in contents.items():
-        assert (fs.cat(name), fs.info(name)["name"], fs.ls(fs._parent(name))) == (data, name, [name])
+        assert (fs.cat(name), fs.info(name)["name"], fs.ls(fs._parent(name))) == (
+            data,
+            name,
+            [name],
+        )
         with fs.open(name, "ab") as file:
             file.write(b"!")
     fs.get(f"{top}/in", str(tmp_path / "got"), recursive=True)
@@ -105,7 +112,12 @@ def test_markers_and_implied_folders_are_both_directories(gcs, fs):
         gcs.put("bucket", name, b"")
     assert fs.ls("bucket/marked") == ["bucket/marked/file"]
     assert all(map(fs.isdir, ["bucket", "bucket/marked", "bucket/implied/deep", "bucket/bare"]))
-    assert relative("bucket", fs.find("bucket")) == ["both", "both/file", "implied/deep/file", "marked/file"]
+    assert relative("bucket", fs.find("bucket")) == [
+        "both",
+        "both/file",
+        "implied/deep/file",
+        "marked/file",
+    ]
     assert fs.isfile("bucket/both")
     assert (fs.ls(""), fs.exists("absent"), fs.exists("absent/key")) == (["bucket"], False, False)
 
@@ -153,7 +165,9 @@ def test_urls_choose_the_backend(gcs, tmp_path):
     assert (tmp_path / "dir/f").read_text() == f"tffs://{tmp_path}/dir/f"
 
 
-@pytest.mark.parametrize("path", ["gs:///tmp", "gs:/bucket/f", "Bucket/f", "bucket/a\nb", "s3://b/f"])
+@pytest.mark.parametrize(
+    "path", ["gs:///tmp", "gs:/bucket/f", "Bucket/f", "bucket/a\nb", "s3://b/f"]
+)
 def test_a_malformed_path_is_refused(gcs, fs, path):
     with pytest.raises((errors.InvalidArgumentError, errors.UnimplementedError)):
         fs.exists(path)

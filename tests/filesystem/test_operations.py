@@ -3,10 +3,10 @@ import os
 
 import pytest
 from fsspec.callbacks import Callback
+from tffs_emulator import Fault
 
 from tests.support import MIB, calls, downloaded, noise
 from tffs import errors
-from tffs_emulator import Fault
 
 
 def contents(fs, folder):
@@ -22,7 +22,16 @@ def elsewhere(request, gcs, tmp_path):
 
 def test_ranges_mean_what_slices_do(fs, root):
     fs.pipe(path := f"{root}/f", data := noise(5 * MIB))
-    spans = [(None, None), (5, 9), (-7, None), (3, -3), (-9, -2), (9, 5), (6 * MIB, None), (-9 * MIB, 4)]
+    spans = [
+        (None, None),
+        (5, 9),
+        (-7, None),
+        (3, -3),
+        (-9, -2),
+        (9, 5),
+        (6 * MIB, None),
+        (-9 * MIB, 4),
+    ]
     expected = [data[start:end] for start, end in spans]
     assert [fs.cat_file(path, *span) for span in spans] == expected
     assert fs.cat_ranges([path] * len(spans), *map(list, zip(*spans, strict=True))) == expected
@@ -98,7 +107,9 @@ def test_a_move_whose_copy_fails_keeps_its_source(gcs, fs, tmp_path):
     assert os.listdir(tmp_path) == ["f"]
 
 
-@pytest.mark.parametrize("name", ["../escape", "a/../../escape", "/escape", "a//b", "./b", "link/escape"])
+@pytest.mark.parametrize(
+    "name", ["../escape", "a/../../escape", "/escape", "a//b", "./b", "link/escape"]
+)
 def test_a_download_never_leaves_its_target(gcs, fs, tmp_path, name):
     (tmp_path / "target").mkdir()
     (tmp_path / "target/link").symlink_to(tmp_path)

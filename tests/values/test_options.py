@@ -53,7 +53,9 @@ def test_an_unknown_option_suggests_the_near_one():
         read_options({"endpoint_ur": "x"})
 
 
-@pytest.mark.parametrize("host", ["127.0.0.1:1", "http://127.0.0.1:1/", "http://127.0.0.1:1/storage/v1/"])
+@pytest.mark.parametrize(
+    "host", ["127.0.0.1:1", "http://127.0.0.1:1/", "http://127.0.0.1:1/storage/v1/"]
+)
 def test_the_emulator_host_is_taken_in_every_usual_form(monkeypatch, host):
     monkeypatch.setenv("STORAGE_EMULATOR_HOST", host)
     options = read_options(None)

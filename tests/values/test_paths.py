@@ -7,7 +7,9 @@ from hypothesis import strategies as st
 
 from tffs import errors, paths
 
-segments = st.text(st.characters(codec="utf-8", exclude_characters="/\r\n\0"), min_size=1, max_size=9)
+segments = st.text(
+    st.characters(codec="utf-8", exclude_characters="/\r\n\0"), min_size=1, max_size=9
+)
 segments = segments.filter(lambda text: text not in (".", ".."))
 
 

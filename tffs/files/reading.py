@@ -10,7 +10,7 @@ from typing import Any
 from weakref import WeakSet
 
 from tffs import paths
-from tffs.backend import RandomAccessFile, Stat, find_stat
+from tffs.backend import RandomAccessFile, Stat, is_known_folder
 from tffs.checksums import crc32c
 from tffs.errors import DataLossError, InvalidArgumentError, IsDirectoryError
 from tffs.files.readahead import WIDEST_WINDOW, ReadAhead
@@ -39,18 +39,10 @@ def open_reader(storage: Storage, url: str, block_size: int = 0) -> "LocalFile |
     try:
         file = backend.open_random_access(url, head=head, tail=tail)
     except FileNotFoundError:
-        if _is_folder(storage, url):
+        if is_known_folder(backend, url):
             raise IsDirectoryError(url) from None
         raise
     return RemoteFile(storage, file, block_size)
-
-
-def _is_folder(storage: Storage, url: str) -> bool:
-    try:
-        found = find_stat(storage.backend(url), url)
-    except PermissionError:  # Who may read but not list still deserves NOT_FOUND.
-        return False
-    return found is not None and found.is_dir
 
 
 class LocalFile(io.BufferedReader):
@@ -237,7 +229,8 @@ class RemoteFile(io.BufferedIOBase, PerProcess):
     def _cached(self, position: int, wanted: int) -> tuple[int, bytes]:
         cache = self._storage.blocks
         start = position - position % cache.block_size
-        version = self._file.stat.version
+        # An unfinalized object in a zonal bucket grows within one generation.
+        version = f"{self._file.stat.version}:{self.size}"
         blocks = cache.blocks(self.name, version, start, position + wanted, self._fetch)
         return start, b"".join(blocks)
 

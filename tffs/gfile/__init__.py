@@ -161,10 +161,10 @@ def _existing_target(url: str, overwrite: bool) -> Stat | None:
 
 
 def copy(src: PathArgument, dst: PathArgument, overwrite: bool = False) -> None:
-    source, target = _stat(src), _url(dst)
-    if transfers.is_streamed(source, target) and isdir(target):
-        target = paths.join(target, paths.basename(source.url))
-    found = _existing_target(target, overwrite)
+    url, target = _url(src), _url(dst)
+    if paths.is_local(url) != paths.is_local(target) and isdir(target):
+        target = paths.join(target, paths.basename(url))
+    found, source = _existing_target(target, overwrite), _stat(url)
     if found and found.is_dir:
         raise errors.IsDirectoryError(target)
     transfers.copy_file(get_storage(), source, target, WriteOptions(None if overwrite else ABSENT))
@@ -173,8 +173,8 @@ def copy(src: PathArgument, dst: PathArgument, overwrite: bool = False) -> None:
 def rename(src: PathArgument, dst: PathArgument, overwrite: bool = False) -> None:
     """Move a file or a folder. With `overwrite`, a folder may replace an empty one."""
     storage, target = get_storage(), _url(dst)
-    source = search.stat_entry(storage, _url(src))
     found = _existing_target(target, overwrite)
+    source = search.stat_entry(storage, _url(src))
     options = WriteOptions(None if overwrite else ABSENT)
     if source.url == target:
         return

@@ -6,7 +6,7 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from tffs import paths
-from tffs.backend import Stat, find_stat
+from tffs.backend import Stat, is_known_folder
 from tffs.errors import InvalidArgumentError
 from tffs.operations import expansion, search
 from tffs.storage import Storage
@@ -67,7 +67,7 @@ def _plan_one(
         base = _common_folder([entry.url for entry in entries])
     elif source.has_slash and entries[0].url + "/" * entries[0].is_dir != source.url:
         base = source.url
-    elif target.has_slash or _is_folder(storage, target.url):
+    elif target.has_slash or is_known_folder(storage.backend(target.url), target.url):
         base = source.url.rpartition("/")[0]
     else:
         base = source.url
@@ -79,14 +79,6 @@ def _common_folder(urls: list[str]) -> str:
         return urls[0].rpartition("/")[0]
     columns = zip(*(url.split("/") for url in urls), strict=False)
     return "/".join(names[0] for names in takewhile(lambda names: len(set(names)) == 1, columns))
-
-
-def _is_folder(storage: Storage, url: str) -> bool:
-    try:
-        found = find_stat(storage.backend(url), url)
-    except PermissionError:  # Who may only create objects can still upload to a name.
-        return False
-    return found is not None and found.is_dir
 
 
 def _below(entries: Iterable[Stat], base: str, root: str) -> Iterator[Step]:

@@ -133,17 +133,34 @@ def _is_folder(step: Step) -> bool:
     return step.source.is_dir and not step.source.is_link
 
 
+def _create_folders(storage: Storage, steps: Sequence[Step], limit: int) -> None:
+    """Create the outermost folders and the empty ones. Their files imply all the others."""
+    folders = {step.target: step.source for step in steps if _is_folder(step)}
+    filled = {paths.parent(step.target) for step in steps}
+    # One that was only implied at the source stays so, and goes with its last file.
+    outermost = [
+        url for url, it in folders.items() if it.version and paths.parent(url) not in folders
+    ]
+
+    def create(url: str) -> None:
+        try:
+            storage.backend(url).create_dirs(url)
+        except PermissionError:  # Who may not list can still upload the files.
+            if url not in filled:
+                raise
+
+    run_each(create, outermost, limit)
+    run_each(create, folders.keys() - filled - set(outermost), limit)
+
+
 def _run(
     storage: Storage,
     steps: Sequence[Step],
     action: Callable[[Step, Progress | None], None],
     track: Tracker,
 ) -> None:
-    parents = {paths.parent(step.target) for step in steps}
-    # A folder with something in it is made along with that, and on GCS needs no marker.
-    empty = [step.target for step in steps if _is_folder(step) and step.target not in parents]
     limit = storage.file_concurrency(url for step in steps for url in (step.source, step.target))
-    run_each(lambda url: storage.backend(url).create_dirs(url), empty, limit)
+    _create_folders(storage, steps, limit)
 
     def run_step(step: Step) -> None:
         storage.backend(step.target).ensure_parent(step.target)

@@ -125,7 +125,7 @@ class Api:
 
     def stat_once(self, url: str) -> Stat | None:
         try:
-            return describe(paths.split_gcs(url)[0], self.call(url, "GET", object_path(url)))
+            return describe(url, self.call(url, "GET", object_path(url)))
         except errors.NotFoundError:
             return None
 

@@ -7,7 +7,7 @@ from functools import partial
 from tffs import errors, paths
 from tffs.backend import ABSENT, Stat
 from tffs.backends.gcs.ledger import Ledger, ledger_of, new_id
-from tffs.backends.gcs.mutations import verified
+from tffs.backends.gcs.mutations import is_lost_race, verified
 from tffs.backends.gcs.parts import Parts
 from tffs.backends.gcs.reader import Downloads, GcsRandomAccessFile
 from tffs.backends.gcs.resources import Resource, inheritable, placement
@@ -102,7 +102,9 @@ class Appender:
             except Transient as failure:
                 in_doubt |= failure.in_doubt
                 raise
-            except (errors.FailedPreconditionError, errors.NotFoundError):
+            except (errors.FailedPreconditionError, errors.NotFoundError) as error:
+                if isinstance(error, errors.FailedPreconditionError) and not is_lost_race(error):
+                    raise
                 if base is None and not in_doubt and self._api.stat(self._url) is None:
                     raise  # No rival: it is the bucket that is missing.
                 return None

@@ -163,13 +163,13 @@ class GcsBackend:
                 self._mutations.delete(url + "/", known.version)
             return
         found = listing.first_objects(self.api, url, 2)
-        if any(resource["name"] != prefix for resource in found):
+        if any(entry.url != url for entry in found):
             raise errors.FailedPreconditionError(url, errno=errno.ENOTEMPTY)
         if not prefix:
             buckets.delete_bucket(self.api, url)
             self.invalidate(url)
         elif found:
-            self._mutations.delete(url + "/", str(found[0]["generation"]))
+            self._mutations.delete(url + "/", found[0].version)
         elif self.api.stat(url):
             raise errors.NotDirectoryError(url)
 
@@ -223,7 +223,7 @@ class GcsBackend:
             )
         finally:
             self.invalidate(url)
-        return resources.describe(paths.split_gcs(url)[0], reply)
+        return resources.describe(url, reply)
 
     def concatenate(self, sources: Sequence[Stat], target: str, options: WriteOptions) -> None:
         resource = resources.from_options(target, options)

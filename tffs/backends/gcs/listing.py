@@ -5,15 +5,15 @@ from collections.abc import Iterator
 from tffs import errors, paths
 from tffs.backend import Stat
 from tffs.backends.gcs.api import Api, bucket_path
-from tffs.backends.gcs.resources import Resource, describe
+from tffs.backends.gcs.resources import describe
 
 
-def first_objects(api: Api, url: str, count: int) -> list[Resource]:
+def first_objects(api: Api, url: str, count: int) -> list[Stat]:
     """Up to `count` of the objects in or below a folder; its own marker comes first."""
     query = {"prefix": paths.split_gcs(url + "/")[1], "maxResults": count}
-    found: list[Resource] = []
+    found: list[Stat] = []
     for page in api.pages(url, f"{bucket_path(url)}/o", query):
-        found += page.get("items", [])
+        found += [describe(url, item) for item in page.get("items", [])]
         if len(found) >= count or page.get("prefixes"):
             break
     return found
@@ -21,14 +21,13 @@ def first_objects(api: Api, url: str, count: int) -> list[Resource]:
 
 def stat_folder(api: Api, url: str) -> Stat | None:
     """A listing decides even for a bucket, because object roles allow no bucket call."""
-    bucket, prefix = paths.split_gcs(url + "/")
     try:
         found = first_objects(api, url, 1)
     except errors.NotFoundError:
         return None
-    if found and found[0]["name"] == prefix:
-        return describe(bucket, found[0])
-    return Stat(url, is_dir=True) if found or not prefix else None
+    if found and found[0].url == url:
+        return found[0]
+    return Stat(url, is_dir=True) if found or not paths.split_gcs(url)[1] else None
 
 
 def list_folder(api: Api, url: str, recursive: bool, name_prefix: str) -> Iterator[Stat]:
@@ -38,7 +37,7 @@ def list_folder(api: Api, url: str, recursive: bool, name_prefix: str) -> Iterat
     folders = {url}
     exists = not prefix or bool(name_prefix)
     for page in api.pages(url, f"{bucket_path(url)}/o", query):
-        entries = [describe(bucket, item) for item in page.get("items", [])]
+        entries = [describe(url, item) for item in page.get("items", [])]
         entries += [Stat(root + name[:-1], is_dir=True) for name in page.get("prefixes", [])]
         for entry in entries:
             exists = True

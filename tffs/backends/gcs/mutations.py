@@ -100,7 +100,7 @@ class Mutations(PerProcess):
                 # An earlier attempt may have landed late, after we looked.
                 if in_doubt and (found := self._look(url)) and is_ours(found):
                     return found
-                if condition is None or not _is_lost_race(error):
+                if condition is None or not is_lost_race(error):
                     raise
                 refusal = (
                     _overtaken(url) if if_version is None else version_mismatch(url, condition)
@@ -151,7 +151,7 @@ class Mutations(PerProcess):
         self, url: str, body: Body, checksum: int, resource: Resource, condition: str | None
     ) -> Stat:
         """The server refuses bytes that do not match `checksum`."""
-        bucket, name = paths.split_gcs(url)
+        name = paths.split_gcs(url)[1]
         quoted_name(url)
         document = resource | {"name": name, "crc32c": encode_checksum(checksum)}
         query = {
@@ -174,7 +174,7 @@ class Mutations(PerProcess):
             headers={"Content-Type": f"multipart/related; boundary={boundary}"},
             body=[opening.encode(), *body, f"\r\n--{boundary}--\r\n".encode()],
         )
-        return describe(bucket, reply)
+        return describe(url, reply)
 
     def compose_once(
         self,
@@ -201,7 +201,7 @@ class Mutations(PerProcess):
         if delete_sources:  # Otherwise soft delete would keep and bill them for a week.
             document["deleteSourceObjects"] = True
         reply = self._slow_call(url, f"{object_path(url)}/compose", query, document)
-        return describe(paths.split_gcs(url)[0], reply)
+        return describe(url, reply)
 
     def _slow_call(self, url: str, path: str, query: Query, document: Resource) -> Resource:
         patience = _SLOW_CALL_PATIENCE * self.api.options.idle_timeout
@@ -219,7 +219,9 @@ class Mutations(PerProcess):
                 resume = token[1] if token[0] == condition else None
                 reply = self._slow_call(url, path, query | {"rewriteToken": resume}, resource)
                 if reply.get("done"):
-                    return describe(paths.split_gcs(url)[0], reply["resource"])
+                    return describe(url, reply.get("resource"))
+                if not reply.get("rewriteToken"):
+                    raise errors.DataLossError(url, "the server neither copied it nor goes on")
                 token = (condition, reply["rewriteToken"])
 
         # The target's bucket chooses the class and key, as for any new object.
@@ -233,7 +235,7 @@ class Mutations(PerProcess):
 
         def send(condition: str | None) -> Stat:
             reply = self.api.call(url, "POST", path, {"ifGenerationMatch": condition} | pinned)
-            return describe(paths.split_gcs(url)[0], reply)
+            return describe(url, reply)
 
         def is_ours(found: Stat) -> bool:
             same = (found.size, found.crc32c) == (source.size, source.crc32c)
@@ -255,7 +257,7 @@ class Mutations(PerProcess):
                 timeout,
             )
         except (errors.NotFoundError, errors.FailedPreconditionError) as error:
-            if not (isinstance(error, errors.NotFoundError) or _is_lost_race(error)):
+            if not (isinstance(error, errors.NotFoundError) or is_lost_race(error)):
                 raise
             return False
         finally:
@@ -291,7 +293,7 @@ class Mutations(PerProcess):
             thread.join(_CLEANUP_WAIT)
 
 
-def _is_lost_race(error: errors.StatusError) -> bool:
+def is_lost_race(error: errors.StatusError) -> bool:
     """An organization policy's refusal and an unknown host share the status, and are no race."""
     cause = str(error.strerror)
     return cause.endswith("(HTTP 412)") and "constraint" not in cause.lower()

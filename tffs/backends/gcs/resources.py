@@ -8,7 +8,7 @@ from typing import Any
 
 from tffs import paths
 from tffs.backend import Stat, WriteOptions
-from tffs.errors import InvalidArgumentError
+from tffs.errors import DataLossError, InvalidArgumentError
 
 Resource = dict[str, Any]
 
@@ -36,19 +36,23 @@ def timestamp(text: str | None) -> float:
     return datetime.fromisoformat(text).timestamp() if text else 0.0
 
 
-def describe(bucket: str, resource: Resource) -> Stat:
-    """A marker object, whose name ends in a slash, is the folder that it marks."""
-    name: str = resource["name"]
-    is_marker = name.endswith("/")
-    return Stat(
-        f"{paths.GCS}{bucket}/{name.removesuffix('/')}",
-        size=0 if is_marker else int(resource["size"]),
-        is_dir=is_marker,
-        mtime_ns=round(timestamp(resource.get("updated")) * 1e6) * 1000,
-        version=str(resource["generation"]),
-        crc32c=decode_checksum(resource.get("crc32c")),
-        details=resource,
-    )
+def describe(url: str, resource: Any) -> Stat:
+    """An object from a reply about `url`. A marker, whose name ends in a slash, is its folder."""
+    try:
+        name: str = resource["name"]
+        is_marker = name.endswith("/")
+        return Stat(
+            f"{paths.GCS}{paths.split_gcs(url)[0]}/{name.removesuffix('/')}",
+            size=0 if is_marker else int(resource["size"]),
+            is_dir=is_marker,
+            mtime_ns=round(timestamp(resource.get("updated")) * 1e6) * 1000,
+            version=str(resource["generation"]),
+            crc32c=decode_checksum(resource.get("crc32c")),
+            details=resource,
+        )
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        cause = "the server's reply describes no object; is it a GCS endpoint?"
+        raise DataLossError(url, cause) from error
 
 
 def public_fields(resource: Mapping[str, Any]) -> Resource:

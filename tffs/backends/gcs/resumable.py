@@ -112,7 +112,7 @@ class ResumableSession:
         ) as reply:
             if reply.status < 300:
                 document = self._api.read_document(self._url, reply)
-                self._result = describe(paths.split_gcs(self._url)[0], document)
+                self._result = describe(self._url, document)
                 return
             reply.read()
         if reply.status == 412:
