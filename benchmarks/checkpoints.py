@@ -20,7 +20,7 @@ from benchmarks.harness import (
     run_once,
     verdict,
 )
-from benchmarks.load import write_model
+from benchmarks.load import with_runai_tuned, write_model
 
 SAFETENSORS, TORCH, BUNDLE, DISTRIBUTED = "model.safetensors", "model.pt", "model.ckpt", "run"
 BUCKET = "gs://bucket"
@@ -103,14 +103,7 @@ def tensorflow_reader(clock: Clock, folder: str, checksum: int) -> None:
 
 
 def runai_tuned(clock: Clock, folder: str, checksum: int) -> None:
-    os.environ["RUNAI_STREAMER_OBJ_CONCURRENCY"] = "32"
-    from runai_model_streamer import SafetensorsStreamer
-
-    with SafetensorsStreamer() as streamer:
-        with clock:
-            streamer.stream_file(f"{folder}/{SAFETENSORS}")
-            tensors = dict(streamer.get_tensors())
-        assert checksum_of(tensors.values()) == checksum
+    with_runai_tuned(clock, checksum)
 
 
 def an_eighth(clock: Clock, url: str) -> float:

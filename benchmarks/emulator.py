@@ -28,18 +28,19 @@ import psutil
 from fastcrc import crc32
 from tffs_emulator import Emulator
 
+from benchmarks.harness import STAND
+
 MIB = 1 << 20
-BUCKET = "bench"
+BUCKET = "bucket"
 OBJECTS = f"/storage/v1/b/{BUCKET}/o"
 BLOCK = os.urandom(16 * MIB)
 BOUNDARY = os.urandom(16).hex()
 
 
 class Server:
-    def __init__(self, process: subprocess.Popen[str]) -> None:
-        assert process.stdout
-        self.address = process.stdout.readline().strip().removeprefix("http://")
-        self.process = psutil.Process(process.pid)
+    def __init__(self, url: str, pid: int | None = None) -> None:
+        self.address = url.removeprefix("http://")
+        self.process = psutil.Process(pid)
         self._local = threading.local()
 
     @property
@@ -113,7 +114,8 @@ def serve(*command: str) -> Iterator[Server]:
     arguments = [sys.executable, *command]
     with subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True) as process:
         try:
-            yield Server(process)
+            assert process.stdout
+            yield Server(process.stdout.readline().strip(), process.pid)
         finally:
             process.terminate()
 
@@ -309,7 +311,11 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("scenarios", nargs="*", metavar="SCENARIO", help=", ".join(by_name))
-    parser.add_argument("--stand", help="the server to compare downloads with")
+    parser.add_argument(
+        "--stand",
+        default=STAND.exists() and str(STAND),
+        help="the server to compare downloads with",
+    )
     options = parser.parse_args()
     if unknown := set(options.scenarios) - set(by_name):
         parser.error(f"no scenario {min(unknown)!r}; choose from {', '.join(by_name)}")

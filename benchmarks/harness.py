@@ -10,11 +10,13 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 import urllib.request
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +39,20 @@ def client_environment(url: str) -> dict[str, str]:
         "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
         "DISABLE_GCS_PYTHON_CLIENT_OTEL_BUCKET_METADATA": "true",
     }
+
+
+def filesystem_maker(library: str) -> Callable[[], Any]:
+    """Import a library now, and return what makes its filesystem, for inside the clock."""
+    endpoint = os.environ["STORAGE_EMULATOR_HOST"]
+    if library == "obstore":
+        from obstore.fsspec import FsspecStore
+
+        config = {"base_url": endpoint, "bearer_token": "none"}
+        return partial(FsspecStore, "gs", config=config, client_options={"allow_http": True})
+    import fsspec
+
+    kind = fsspec.get_filesystem_class({"tffs": "tffs", "gcsfs": "gs"}[library])
+    return partial(kind, endpoint_url=endpoint, token="anon")
 
 
 @contextmanager
@@ -89,13 +105,15 @@ class Clock:
     def __exit__(self, *_: object) -> None:
         self.seconds = time.perf_counter() - self._began
         self.cpu = time.process_time() - self._cpu
-        self.growth = _memory("VmHWM") - self._resident
+        self.peak = _memory("VmHWM")
+        self.growth = self.peak - self._resident
 
 
 @dataclass(frozen=True)
 class Result:
     seconds: float
     cpu: float
+    peak: int
     growth: int
     extra: Any
 
@@ -103,6 +121,8 @@ class Result:
 def run_once(contender: Contender, environment: Mapping[str, str], **arguments: Any) -> Result:
     # On a virtual machine, first-touch page faults can outweigh the work itself.
     subprocess.run([sys.executable, "-c", "bytearray(b'x') * (3 << 30)"], check=True)
+    if isinstance(contender, partial):
+        contender, arguments = contender.func, contender.keywords | arguments
     spec = sys.modules[contender.__module__].__spec__
     assert spec, "run a benchmark as `python -m benchmarks.NAME`"
     call = json.dumps([spec.name, contender.__name__, arguments], default=str)
@@ -139,7 +159,7 @@ def compare(
         times = [result.seconds for result in found]
         median = medians[name] = found[times.index(statistics.median_low(times))]
         print(
-            f"  {name:28} {median.seconds:7.3f} s ({min(times):.2f} to {max(times):.2f})"
+            f"  {name:30} {median.seconds:7.3f} s ({min(times):.2f} to {max(times):.2f})"
             f"  cpu {median.cpu:5.2f} s  +{median.growth / 1e6:5.0f} MB  {median.extra or ''}",
             flush=True,
         )
@@ -148,20 +168,26 @@ def compare(
 
 def verdict(what: str, value: float, limit: float) -> None:
     print(
-        f"  {what}: {value:.2f}, target at most {limit:g}: {'met' if value <= limit else 'MISSED'}"
+        f"  {what}: {value:.3g}, target at most {limit:g}: {'met' if value <= limit else 'MISSED'}"
     )
+
+
+def run_rows(*rows: Callable[[Path], None]) -> None:
+    """Run the rows that the command line names, or all, each with an empty folder."""
+    by_name = {row.__name__: row for row in rows}
+    if unknown := set(sys.argv[1:]) - set(by_name):
+        sys.exit(f"no benchmark named {min(unknown)}; choose from {', '.join(by_name)}")
+    for name in sys.argv[1:] or by_name:
+        with tempfile.TemporaryDirectory() as scratch:
+            by_name[name](Path(scratch))
 
 
 def _child() -> None:
     module, name, arguments = json.loads(sys.argv[1])
     clock = Clock()
     extra = getattr(importlib.import_module(module), name)(clock, **arguments)
-    print(
-        json.dumps(
-            {"seconds": clock.seconds, "cpu": clock.cpu, "growth": clock.growth, "extra": extra}
-        ),
-        flush=True,
-    )
+    result = Result(clock.seconds, clock.cpu, clock.peak, clock.growth, extra)
+    print(json.dumps(vars(result)), flush=True)
     os._exit(0)  # Some peers take seconds to shut down.
 
 

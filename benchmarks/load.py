@@ -10,7 +10,7 @@ import tempfile
 import threading
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -78,8 +78,9 @@ def with_runai(clock: Clock, checksum: int) -> None:
     import torch
     from runai_model_streamer import SafetensorsStreamer
 
-    with SafetensorsStreamer() as streamer:
+    with ExitStack() as stack:
         with clock:
+            streamer = stack.enter_context(SafetensorsStreamer())
             streamer.stream_file(URL)
             # Not cloned, which favours it: the tensors are views of its one buffer.
             tensors = dict(streamer.get_tensors())

@@ -4,6 +4,7 @@ import difflib
 import json
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from typing import Any
 from urllib.parse import urlsplit
@@ -94,6 +95,16 @@ def read_options(given: Mapping[str, Any] | None) -> Options:
             raise InvalidArgumentError(str(name), f"unknown option; {hint}")
     chosen = {name: value for name, value in (given or {}).items() if value is not None}
     return Options(**_from_environment() | chosen)
+
+
+def parse_option(name: str, text: str) -> Any:
+    """The number or truth value that `text` spells, if the option takes one."""
+    if isinstance(getattr(Options(), name, None), int | float):
+        with suppress(ValueError):
+            value = json.loads(text.lower())
+            if name != "requester_pays" or isinstance(value, bool):  # A project may be a number.
+                return value
+    return text
 
 
 def _from_environment() -> dict[str, Any]:

@@ -5,6 +5,7 @@ import re
 from typing import Any, ClassVar
 
 from fsspec import AbstractFileSystem
+from fsspec.config import conf
 from fsspec.utils import tokenize
 
 from tffs import paths
@@ -13,7 +14,7 @@ from tffs.backends.gcs.resources import public_fields
 from tffs.errors import InvalidArgumentError
 from tffs.files.opening import write_options
 from tffs.operations.copy_plans import Operand
-from tffs.options import VARIABLES
+from tffs.options import VARIABLES, parse_option
 from tffs.storage import get_storage
 
 Info = dict[str, Any]
@@ -40,6 +41,11 @@ class Base(AbstractFileSystem):  # type: ignore[misc]
     def __init__(self, **options: Any) -> None:
         super().__init__()
         own = {name: value for name, value in options.items() if name not in _GENERIC_OPTIONS}
+        configured = conf.get("tffs", {})
+        for name, value in own.items():
+            # fsspec's variables and .conf files hold only text.
+            if isinstance(value, str) and configured.get(name) is value:
+                own[name] = parse_option(name, value)
         self._storage = get_storage(own)
 
     def stats(self) -> dict[str, int]:
