@@ -59,9 +59,11 @@ def test_a_zip_chain_reads_and_writes(url):
     write_zip(f"{url}/a.zip")
     with fsspec.open(f"zip://folder/b.txt::{url}/a.zip", "rt") as file:
         assert file.read() == "text"
-    archive = fsspec.filesystem("zip", fo=f"{url}/new.zip", mode="w")
-    archive.pipe("inner", b"data")
-    archive.close()
+    # The zip filesystem closes a file that it opened itself only when it is collected.
+    with tffs.open(f"{url}/new.zip", "wb") as file:
+        archive = fsspec.filesystem("zip", fo=file, mode="w")
+        archive.pipe("inner", b"data")
+        archive.close()
     with fsspec.open(f"zip://inner::{url}/new.zip") as file:
         assert file.read() == b"data"
 
@@ -125,7 +127,7 @@ def test_logging_to_a_file_that_tail_follows(url):
 
 
 def test_fsspecs_variables_set_options(monkeypatch):
-    variables = {"APPEND_CLOSE_WAITS": "False", "CONCURRENCY": "4", "REQUESTER_PAYS": "123"}
+    variables = {"APPEND_CLOSE_WAITS": "False", "CONCURRENCY": "4", "REQUESTER_PAYS": "mine"}
     for name, text in variables.items():
         monkeypatch.setenv(f"FSSPEC_TFFS_{name}", text)
     printed = run_python("""
@@ -133,4 +135,4 @@ def test_fsspecs_variables_set_options(monkeypatch):
         it = fsspec.filesystem("tffs")._storage.options
         print([it.append_close_waits, it.concurrency, it.requester_pays])
     """)
-    assert printed == "[False, 4, '123']\n"
+    assert printed == "[False, 4, 'mine']\n"

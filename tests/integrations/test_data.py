@@ -44,7 +44,7 @@ def test_duckdb(url, fs, kind):
         database.register_filesystem(fs)
         for part in (1, 2, 2):
             database.execute(f"COPY (FROM range(1000) AS t(n)) TO '{url}/{part}.{kind}'")
-        assert database.sql(f"SELECT sum(n) FROM '{url}/*.{kind}'").fetchone() == (999_000,)
+        assert database.sql(f"SELECT sum(n) FROM '{url}/*.{kind}'").fetchall() == [(999_000,)]
 
 
 @pytest.mark.parametrize("layout", [{}, {"shards": (50, 50)}, {"zarr_format": 2}], ids=str)
@@ -106,6 +106,13 @@ def test_upath(url):
     moved.unlink()
     moved.parent.rmdir()
     assert not moved.parent.exists()
+
+
+def test_upath_keeps_a_private_folder_private(tmp_path):
+    from upath import UPath
+
+    UPath(f"tffs://{tmp_path}/secret").mkdir(0o700)
+    assert (tmp_path / "secret").stat().st_mode & 0o777 == 0o700
 
 
 def test_upath_needs_no_import_of_ours(gcs):

@@ -47,7 +47,7 @@ def test_from_a_wheel_without_extras(gcs, tmp_path):
         ("torch", [python, "-c", load.format("torch")]),
         ("jax", [python, "-c", load.format("jax")]),
         ("torch", [python, "-c", "import tffs.integrations.torch_distributed"]),
-        ("jax", [python, "-c", "import tffs.integrations.jax"]),
+        ("jax", [python, "-c", "import tffs.integrations.jax as it; it.load_sharded('m', {})"]),
         ("aiohttp", [python.with_name("tffs-emulator")]),
         ("aiohttp", [python, "-c", "import tffs_emulator; tffs_emulator.Emulator().start()"]),
     ]

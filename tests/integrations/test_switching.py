@@ -16,14 +16,15 @@ if sys.argv[1] == "tffs":
     tffs.register("gs")
 options = dict(
     project="p", token="anon", endpoint_url=os.environ["STORAGE_EMULATOR_HOST"], cache_timeout=0,
-    access="read_write", consistency="crc32c", requests_timeout=30, block_size=1 << 20,
+    access="read_write", consistency="md5", requests_timeout=30, block_size=1 << 20,
 )
 fs = fsspec.filesystem("gs", **options)
 top, seen = sys.argv[1] + "-bucket", {}
 fs.mkdir(top)
 fs.makedirs(f"{top}/a/b", exist_ok=True)
 settings = dict(content_type="text/plain", metadata={"k": "v"})
-with fs.open(f"gs://{top}/a/one.txt", "wb", fixed_key_metadata={"cache_control": "no-cache"}, **settings) as file:
+settings["fixed_key_metadata"] = {"cache_control": "no-cache"}
+with fs.open(f"gs://{top}/a/one.txt", "wb", **settings) as file:
     file.write(b"one\\ntwo\\n")
 with fsspec.open(f"gs://{top}/a/b/two.gz", "wt", compression="infer", **options) as file:
     file.write("zipped")
@@ -40,12 +41,14 @@ seen["folder"] = [fs.info(f"{top}/a")[key] for key in ("name", "size", "type", "
 seen["ls"] = sorted(fs.ls(top)), sorted(it["name"] for it in fs.ls(f"{top}/a", detail=True))
 seen["search"] = fs.find(top), fs.glob(f"gs://{top}/a/*"), fs.du(f"{top}/six")
 seen["walk"] = [(folder, sorted(dirs), sorted(files)) for folder, dirs, files in fs.walk(top)]
-seen["cat"] = repr([fs.cat(f"{top}/six"), fs.cat_file(f"{top}/a/one.txt", 1, 3), fs.cat(f"{top}/t*")])
+seen["cat"] = repr([fs.cat(f"{top}/six"), fs.cat(f"{top}/t*")])
+seen["range"] = repr(fs.cat_file(f"{top}/a/one.txt", 1, 3))
 with pickle.loads(pickle.dumps(fs)).open(f"{top}/a/one.txt", cache_type="none") as file:
     seen["file"] = repr([file.size, file.path, file.readline(), file.tell(), file.details["size"]])
     seen["file info"] = file.info()["contentType"], file.fs.exists(file.path), file.full_name
 seen["times"] = [type(it(f"{top}/six")).__name__ for it in (fs.modified, fs.created)]
-seen["names"] = fs.unstrip_protocol(f"{top}/x"), fs.split_path(f"gs://{top}/x/y"), fs.url(f"{top}/x y")
+seen["names"] = fs.unstrip_protocol(f"{top}/x"), fs.split_path(f"gs://{top}/x/y")
+seen["url"] = fs.url(f"{top}/x y")
 seen["buckets"] = f"{top}/" in fs.buckets
 fs.rm(f"{top}/a", recursive=True)
 seen["left"] = fs.find(top), fs.exists(f"{top}/a")

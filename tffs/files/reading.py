@@ -13,6 +13,7 @@ from tffs import paths
 from tffs.backend import RandomAccessFile, Stat, is_known_folder
 from tffs.checksums import crc32c
 from tffs.errors import DataLossError, InvalidArgumentError, IsDirectoryError
+from tffs.files.attributes import FsspecAttributes
 from tffs.files.readahead import WIDEST_WINDOW, ReadAhead
 from tffs.forking import PerProcess
 from tffs.options import KIB, MIB, Options
@@ -45,12 +46,14 @@ def open_reader(storage: Storage, url: str, block_size: int = 0) -> "LocalFile |
     return RemoteFile(storage, file, block_size)
 
 
-class LocalFile(io.BufferedReader):
+class LocalFile(io.BufferedReader, FsspecAttributes):
     """The built-in reader, with what fsspec expects of a file."""
 
     def __init__(self, path: str, position: int = 0) -> None:
         with os_errors(path):
-            super().__init__(io.FileIO(path))
+            raw = io.FileIO(path)
+            # As the built-in does: a larger buffer makes each random read fetch more.
+            super().__init__(raw, os.fstat(raw.fileno()).st_blksize or io.DEFAULT_BUFFER_SIZE)
         self.path = path
         if position:
             self.seek(position)
@@ -63,7 +66,7 @@ class LocalFile(io.BufferedReader):
         return LocalFile, (self.path, self.tell())
 
 
-class RemoteFile(io.BufferedIOBase, PerProcess):
+class RemoteFile(io.BufferedIOBase, FsspecAttributes, PerProcess):
     """One version of an object.
 
     Small random reads go through the block cache, sequential ones through read-ahead, and large

@@ -15,6 +15,7 @@ from tffs import paths
 from tffs.backend import WritableFile, flat_bytes
 from tffs.backends.posix.writer import PosixWritableFile
 from tffs.errors import FailedPreconditionError
+from tffs.files.attributes import FsspecAttributes
 from tffs.statuses import os_errors
 
 _open_appends: "WeakSet[WriteFile]" = WeakSet()
@@ -24,7 +25,7 @@ class ClosedFileError(FailedPreconditionError, ValueError):
     """FAILED_PRECONDITION, as in TensorFlow, and the ValueError that Python code expects."""
 
 
-class WriteFile(io.BufferedIOBase):
+class WriteFile(io.BufferedIOBase, FsspecAttributes):
     """With `deferred`, as in a transaction, only `commit` publishes."""
 
     def __init__(self, writer: WritableFile, mode: str, *, deferred: bool = False) -> None:

@@ -1,5 +1,6 @@
 """The filesystem's methods that read, write, create and delete."""
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from tffs.filesystem.copying import Copying, Paths
 from tffs.operations import delete, expansion
 from tffs.operations.fetching import Slice, fetch, fetch_all
 from tffs.paths import PathArgument
+from tffs.statuses import os_errors
 from tffs.tasks import run_each
 
 
@@ -42,7 +44,7 @@ class TffsFileSystem(Copying):
         def defer(file: Any) -> None:
             self.transaction.files.append(file)
 
-        return open_file(
+        file = open_file(
             self._storage,
             self._url(path),
             mode,
@@ -54,6 +56,8 @@ class TffsFileSystem(Copying):
             block_size=None if block_size == "default" else block_size,  # type: ignore[arg-type]
             defer=defer if (self._intrans if autocommit is None else not autocommit) else None,
         )
+        file.fs = self
+        return file
 
     def _open(
         self,
@@ -174,6 +178,7 @@ class TffsFileSystem(Copying):
     def mkdir(self, path: PathArgument, create_parents: bool = True, **kwargs: Any) -> None:
         """Given a bucket's name alone, create that bucket. No other call creates one."""
         url, location = self._url(path), kwargs.pop("location", None)
+        mode = kwargs.pop("mode", 0o777)
         self._refuse(kwargs)
         if paths.is_gcs(url) and not paths.split_gcs(url)[1]:
             buckets.create_bucket(self._storage.gcs.api, url, location)
@@ -182,6 +187,9 @@ class TffsFileSystem(Copying):
         if create_parents:
             backend.ensure_parent(url)
         backend.create_dir(url)
+        if paths.is_local(url) and mode != 0o777:
+            with os_errors(url):
+                os.chmod(url, os.stat(url).st_mode & (mode | 0o7000))
 
     def makedirs(self, path: PathArgument, exist_ok: bool = False) -> None:
         if exist_ok and self._is_top(path):
