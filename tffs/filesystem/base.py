@@ -21,7 +21,7 @@ Info = dict[str, Any]
 
 _OWN_SCHEME = re.compile(r"(?:tffs|gs|gcs|file)(?:://|::)", re.IGNORECASE)
 # Libraries pass these to whatever filesystem they are given. None changes a result here.
-_GENERIC_OPTIONS = ("asynchronous", "listings_expiry_time", "max_paths", "use_listings_cache")
+_GENERIC_OPTIONS = ("listings_expiry_time", "max_paths", "use_listings_cache")
 _GENERIC_HINTS = ("batch_size", "cache_options", "cache_type", "chunksize", "refresh", "size")
 
 
@@ -107,7 +107,7 @@ class Base(AbstractFileSystem):  # type: ignore[misc]
     def _name(url: str) -> str:
         return url.removeprefix(paths.GCS)
 
-    def _info(self, stat: Stat) -> Info:
+    def _describe(self, stat: Stat) -> Info:
         info = public_fields(stat.details) if paths.is_gcs(stat.url) else dict(stat.details)
         info.update(
             name=self._name(stat.url), size=stat.size, type="directory" if stat.is_dir else "file"

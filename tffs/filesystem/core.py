@@ -14,6 +14,7 @@ from tffs.errors import (
     UnimplementedError,
 )
 from tffs.files.opening import open_file
+from tffs.filesystem.awaiting import Awaiting
 from tffs.filesystem.copying import Copying, Paths
 from tffs.operations import delete, expansion
 from tffs.operations.fetching import Slice, fetch, fetch_all
@@ -22,7 +23,7 @@ from tffs.statuses import os_errors
 from tffs.tasks import run_each
 
 
-class TffsFileSystem(Copying):
+class TffsFileSystem(Awaiting, Copying):
     """GCS as `bucket/key` and the local disk as `/path`. It takes the fields of `tffs.Options`."""
 
     def open(

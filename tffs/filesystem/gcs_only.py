@@ -73,8 +73,8 @@ class GcsFileSystem(TffsFileSystem):
             return [cls._strip_protocol(each) for each in path]
         return _SCHEME.sub("", paths.text_of(path)).strip("/")
 
-    def _info(self, stat: Stat) -> Info:
-        info = super()._info(stat)
+    def _describe(self, stat: Stat) -> Info:
+        info = super()._describe(stat)
         info["bucket"] = paths.split_gcs(stat.url)[0]
         if stat.is_dir:
             info["storageClass"] = "DIRECTORY"

@@ -41,12 +41,12 @@ class Listing(Base):
         ordered = sorted(entries, key=lambda entry: (entry.url, not entry.is_dir))
         by_name = {self._name(entry.url): entry for entry in ordered}
         if detail:
-            return {name: self._info(entry) for name, entry in by_name.items()}
+            return {name: self._describe(entry) for name, entry in by_name.items()}
         return list(by_name)
 
     def info(self, path: PathArgument, **kwargs: Any) -> Info:
         self._refresh(kwargs)
-        return self._info(self._stat(path))
+        return self._describe(self._stat(path))
 
     def exists(self, path: PathArgument, **kwargs: Any) -> bool:
         self._refresh(kwargs)
@@ -100,7 +100,7 @@ class Listing(Base):
             except NotDirectoryError:
                 entries = [self._stat(path)]
         entries.sort(key=lambda entry: entry.url)
-        return [self._info(entry) if detail else self._name(entry.url) for entry in entries]
+        return [self._describe(entry) if detail else self._name(entry.url) for entry in entries]
 
     def _below(self, url: str, maxdepth: int | None, withdirs: bool, prefix: str) -> list[Stat]:
         try:
@@ -162,7 +162,7 @@ class Listing(Base):
 
         def named(entries: list[Stat]) -> Any:
             if detail:
-                return {paths.basename(entry.url): self._info(entry) for entry in entries}
+                return {paths.basename(entry.url): self._describe(entry) for entry in entries}
             return [paths.basename(entry.url) for entry in entries]
 
         levels = search.walk(

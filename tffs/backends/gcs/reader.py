@@ -1,6 +1,7 @@
 """Random access to one generation of an object."""
 
 import io
+import itertools
 import threading
 from collections.abc import Callable, Iterator
 
@@ -19,6 +20,7 @@ from tffs.ranges import Request, clamp
 from tffs.tasks import Pool
 
 _SMALLEST_PART, _LARGEST_PART = 2 * MIB, 16 * MIB
+_PART_OF_A_SHORT_READ = 512 * KIB
 _MOST_REPLACEMENTS = 3
 
 
@@ -89,6 +91,8 @@ class GcsRandomAccessFile(RandomAccessFile, PerProcess):
         return self._downloads.small if request.size < MIB else self._downloads.large
 
     def request_sizes(self, total: int) -> Iterator[int]:
+        if total <= 2 * _SMALLEST_PART:  # Its caller waits for this alone, and the link is idle.
+            yield from itertools.repeat(_PART_OF_A_SHORT_READ)
         # Shrinking parts keep the streams out of step, and make them all finish together.
         while True:
             share = total // self._downloads.large.size
