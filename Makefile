@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 PYTEST = -m pytest -n auto --maxprocesses 4
 
-.PHONY: demo test test-all lint bench soak fuzz
+.PHONY: demo test test-all test-oldest lint bench soak fuzz
 
 demo: .venv-demo/ready
 	@.venv-demo/bin/python examples/demo.py "$$CHECKPOINT"
@@ -13,6 +13,9 @@ test: .venv/ready
 
 test-all: .venv-all/ready
 	.venv-all/bin/python $(PYTEST) -m "heavy or not heavy"
+
+test-oldest: .venv-oldest/ready
+	.venv-oldest/bin/python $(PYTEST)
 
 lint: .venv/ready
 	.venv/bin/ruff check .
@@ -45,6 +48,11 @@ INSTALL = $(@D)/bin/python -m pip install -q
 .venv/ready: pyproject.toml
 	$(NEW_VENV)
 	$(INSTALL) -e ".[emulator]" --group test --group lint
+	@touch $@
+
+.venv-oldest/ready: pyproject.toml
+	$(NEW_VENV)
+	$(INSTALL) -e ".[emulator]" --group test "fsspec==2025.3.0"
 	@touch $@
 
 .venv-all/ready: pyproject.toml

@@ -1,5 +1,6 @@
 """Planning reads: which requests fill which buffers. No I/O."""
 
+import io
 from collections.abc import Iterable
 from dataclasses import dataclass
 from operator import itemgetter
@@ -69,3 +70,13 @@ def clamp(start: int | None, end: int | None, size: int) -> tuple[int, int]:
     """The offset and length that `data[start:end]` selects from `size` bytes."""
     first, last, _ = slice(start, end).indices(size)
     return first, max(last - first, 0)
+
+
+class BytesToFill(io.BytesIO):
+    """Write into `getbuffer()`, and `getvalue()` is that very memory as bytes, without a copy."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__(bytes(size))
+
+    def __del__(self) -> None:
+        """Not the inherited finalizer, which fails while a traceback still holds the view."""

@@ -1,6 +1,5 @@
 """The one read primitive: fill these buffers from these ranges of these versions of files."""
 
-import io
 import itertools
 import threading
 from abc import ABC, abstractmethod
@@ -11,9 +10,11 @@ from typing import NamedTuple, Self
 
 from tffs.checksums import combine, crc32c
 from tffs.errors import DataLossError, InvalidArgumentError, OutOfRangeError
-from tffs.ranges import Request, Target, fill_from_memory, plan_requests
+from tffs.ranges import BytesToFill, Request, Target, fill_from_memory, plan_requests
 from tffs.stat import Stat
 from tffs.tasks import Batch, Pool, Task
+
+_MOST_SHORT_PARTS = 8
 
 Progress = Callable[[int], object]
 """Told each further number of bytes done; never by two threads at once."""
@@ -24,6 +25,8 @@ class RandomAccessFile(ABC):
 
     max_gap = 0
     """The most unwanted bytes worth reading to save a request."""
+    short_part = 0
+    """If set, a lone read of a few times this size ends sooner in parts of this size."""
 
     def __init__(self, stat: Stat) -> None:
         self.stat = stat
@@ -59,7 +62,8 @@ class RandomAccessFile(ABC):
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         """Fill `buffer`. Past the end, deliver the bytes there are and raise OutOfRangeError."""
-        read_all([Read(self, offset, buffer)])
+        is_short = len(buffer) <= _MOST_SHORT_PARTS * self.short_part
+        read_all([Read(self, offset, buffer)], part_size=self.short_part if is_short else None)
 
     def read(self, offset: int, size: int) -> bytes:
         """Exactly `size` bytes. Past the end, OutOfRangeError carries the bytes there were."""
@@ -70,8 +74,7 @@ class RandomAccessFile(ABC):
         if len(held) >= available:
             data = held[:available]
         else:
-            # BytesIO lends its bytes object out for writing, which saves a copy.
-            result = io.BytesIO(bytes(available))
+            result = BytesToFill(available)
             self.read_into(offset, result.getbuffer())
             data = result.getvalue()
         if available < size:
@@ -181,8 +184,10 @@ def start_reads(
     return _start(_plan(reads, coverage or Coverage(), progress, part_size))
 
 
-def read_all(reads: Iterable[Read], *, progress: Progress | None = None) -> None:
-    tasks = _plan(reads, Coverage(), progress, None)
+def read_all(
+    reads: Iterable[Read], *, progress: Progress | None = None, part_size: int | None = None
+) -> None:
+    tasks = _plan(reads, Coverage(), progress, part_size)
     if len(tasks) == 1:
         tasks[0][1]()  # In this thread, so a small read never queues behind a large load.
     elif tasks:

@@ -81,6 +81,16 @@ def test_a_caching_chain_downloads_once(gcs, tmp_path, cache):
     assert downloaded(gcs) == MIB
 
 
+def test_a_block_cache_on_disk_fetches_each_block_once(gcs, tmp_path):
+    gcs.put("bucket", "f", content := noise(12 * MIB))
+    options = {"blockcache": {"cache_storage": str(tmp_path)}}
+    for _ in range(2):
+        with fsspec.open("blockcache::tffs://bucket/f", **options) as file:
+            file.seek(11 * MIB)
+            assert file.read() == content[11 * MIB :]
+    assert downloaded(gcs) == 2 * MIB
+
+
 def test_a_mapper(url):
     mapper = fsspec.get_mapper(f"{url}/store")
     mapper.setitems({"a/1": b"one", "b": b"two"})

@@ -17,6 +17,7 @@ from tffs.files.attributes import FsspecAttributes
 from tffs.files.readahead import WIDEST_WINDOW, ReadAhead
 from tffs.forking import PerProcess
 from tffs.options import KIB, MIB, Options
+from tffs.ranges import BytesToFill
 from tffs.statuses import os_errors
 from tffs.storage import Storage, storage_for
 
@@ -102,8 +103,7 @@ class RemoteFile(io.BufferedIOBase, FsspecAttributes, PerProcess):
             if at >= 0 and self._position + size <= self._chunk_stop:
                 self._position += size
                 return self._chunk[at : at + size]
-            # BytesIO lends its bytes object out for writing, which saves a copy.
-            result = io.BytesIO(bytes(size))
+            result = BytesToFill(size)
             self._fill(result.getbuffer())
             return result.getvalue()
 

@@ -15,6 +15,7 @@ from tffs.errors import (
 )
 from tffs.files.opening import open_file
 from tffs.filesystem.awaiting import Awaiting
+from tffs.filesystem.block_caching import RangeFile
 from tffs.filesystem.copying import Copying, Paths
 from tffs.operations import delete, expansion
 from tffs.operations.fetching import Slice, fetch, fetch_all
@@ -70,6 +71,9 @@ class TffsFileSystem(Awaiting, Copying):
     ) -> Any:
         """For fsspec's wrapping filesystems, which commit deferred files themselves."""
         url, options = self._url(path), self._write_options(kwargs)
+        if mode == "rb" and kwargs.get("cache_type") == "none":
+            file = self._storage.backend(url).open_random_access(url)
+            return RangeFile(self, self._name(url), file, block_size)
         defer = None if autocommit else lambda file: None
         return open_file(self._storage, url, mode, options, block_size=block_size, defer=defer)
 

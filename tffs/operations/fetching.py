@@ -1,6 +1,5 @@
 """Whole files and ranges of them, as bytes."""
 
-import io
 import os
 from collections import defaultdict
 from collections.abc import Sequence
@@ -10,7 +9,7 @@ from tffs import paths
 from tffs.backend import RandomAccessFile
 from tffs.errors import StatusError
 from tffs.options import MIB
-from tffs.ranges import clamp
+from tffs.ranges import BytesToFill, clamp
 from tffs.reads import Read, read_all
 from tffs.statuses import os_errors
 from tffs.storage import Storage
@@ -77,7 +76,7 @@ def _fetch_from_one(storage: Storage, slices: list[Slice]) -> list[bytes]:
         return [fetch(storage, slices[0])]
     with _open_at(storage, slices[0]) as file:
         spans = [clamp(wanted.start, wanted.end, file.size) for wanted in slices]
-        results = [io.BytesIO(bytes(size)) for _, size in spans]
+        results = [BytesToFill(size) for _, size in spans]
         read_all(
             Read(file, offset, result.getbuffer())
             for (offset, _), result in zip(spans, results, strict=True)

@@ -1,7 +1,5 @@
 """Random access to one generation of an object."""
 
-import io
-import itertools
 import threading
 from collections.abc import Callable, Iterator
 
@@ -16,11 +14,10 @@ from tffs.backends.gcs.transport import Reply
 from tffs.checksums import combine
 from tffs.forking import PerProcess
 from tffs.options import KIB, MIB
-from tffs.ranges import Request, clamp
+from tffs.ranges import BytesToFill, Request, clamp
 from tffs.tasks import Pool
 
 _SMALLEST_PART, _LARGEST_PART = 2 * MIB, 16 * MIB
-_PART_OF_A_SHORT_READ = 512 * KIB
 _MOST_REPLACEMENTS = 3
 
 
@@ -45,11 +42,11 @@ class Downloads:
     def probe(self, url: str, start: int, end: int | None) -> "GcsRandomAccessFile":
         """Open by reading `[start:end]`, a range or a suffix: the reply serves as a stat."""
 
-        def attempt() -> tuple[GcsRandomAccessFile, int, io.BytesIO, Receiver]:
+        def attempt() -> tuple[GcsRandomAccessFile, int, BytesToFill, Receiver]:
             with self.get(url, f"{start}-{end - 1}" if end else str(start), None) as reply:
                 stat, body_start = describe_download(url, reply)
                 offset, size = clamp(start, end, stat.size)
-                data = io.BytesIO(bytes(size))
+                data = BytesToFill(size)
                 targets = [(offset, data.getbuffer())] if size else []
                 receiver = Receiver(url, Request(offset, offset + size, targets))
                 try:
@@ -73,7 +70,7 @@ class Downloads:
 class GcsRandomAccessFile(RandomAccessFile, PerProcess):
     """Keeps to its generation's bytes and size, even while appends replace that generation."""
 
-    max_gap = 64 * KIB
+    max_gap, short_part = 64 * KIB, 512 * KIB
 
     def __init__(self, downloads: Downloads, stat: Stat) -> None:
         RandomAccessFile.__init__(self, stat)
@@ -91,8 +88,6 @@ class GcsRandomAccessFile(RandomAccessFile, PerProcess):
         return self._downloads.small if request.size < MIB else self._downloads.large
 
     def request_sizes(self, total: int) -> Iterator[int]:
-        if total <= 2 * _SMALLEST_PART:  # Its caller waits for this alone, and the link is idle.
-            yield from itertools.repeat(_PART_OF_A_SHORT_READ)
         # Shrinking parts keep the streams out of step, and make them all finish together.
         while True:
             share = total // self._downloads.large.size

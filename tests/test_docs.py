@@ -1,0 +1,54 @@
+"""The manual's examples run, and its links and tables are true."""
+
+import re
+from dataclasses import fields
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tffs
+from tests.support import run_python
+
+PROJECT = Path(__file__).resolve().parents[1]
+PAGES = [PROJECT / "README.md", *sorted(PROJECT.glob("docs/*.md"))]
+# TensorBoard would use TensorFlow's filesystems, and pyarrow can abort at exit.
+PROGRAM = """
+import os, sys
+sys.modules["tensorflow"] = None
+exec(compile(sys.argv[1], "examples", "exec"))
+print("done", flush=True)
+os._exit(0)
+"""
+
+
+def examples(page):
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S))
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("page", [*filter(examples, PAGES)], ids=lambda page: page.name)
+def test_the_examples_run(gcs, tmp_path, page):
+    assert run_python(PROGRAM, examples(page), cwd=tmp_path).endswith("done\n")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_links_lead_somewhere(page):
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        text = (page.parent / name if name else page).read_text()
+        headings = re.findall(r"^#+ (.*)", text.lower(), re.M)
+        assert anchor in ["", *(re.sub(r"[^\w -]", "", it).replace(" ", "-") for it in headings)]
+
+
+def test_every_option_counter_and_error_is_documented(fs):
+    text = "".join(page.read_text() for page in PAGES)
+    names = [*(option.name for option in fields(tffs.Options)), *fs.stats()]
+    names += [name for name in tffs.errors.__all__ if name not in ("Code", "StatusError")]
+    assert [name for name in names if f"`{name}`" not in text] == []
+
+
+def test_the_demo_verifies_a_users_checkpoint(tmp_path):
+    np.savez(tmp_path / "my weights.npz", a=np.arange(9.0), b=np.float16(2))
+    demo = (PROJECT / "examples/demo.py").read_text()
+    printed = run_python(demo, tmp_path / "my weights.npz").splitlines()
+    assert printed[0].startswith("2 tensors") and printed[-1].startswith("verified")
