@@ -16,6 +16,7 @@ from benchmarks.harness import (
     client_environment,
     compare,
     emulator,
+    endpoint_options,
     reading_server,
     run_once,
     verdict,
@@ -36,10 +37,6 @@ def checksum_of(tensors: Iterable[Any]) -> int:
         return tensor.view(sys.modules["torch"].int16).numpy() if is_torch else tensor.view("u2")
 
     return sum(zlib.crc32(bits(tensor)) for tensor in tensors)
-
-
-def gcsfs_options() -> dict[str, str]:
-    return {"endpoint_url": os.environ["STORAGE_EMULATOR_HOST"], "token": "anon"}
 
 
 def load(clock: Clock, url: str, checksum: int, **options: Any) -> None:
@@ -78,7 +75,7 @@ def torch_load_over_gcsfs(clock: Clock, folder: str, checksum: int) -> None:
     import gcsfs
     import torch
 
-    with clock, gcsfs.GCSFileSystem(**gcsfs_options()).open(f"{folder}/{TORCH}") as file:
+    with clock, gcsfs.GCSFileSystem(**endpoint_options()).open(f"{folder}/{TORCH}") as file:
         tensors = torch.load(file)
     assert checksum_of(tensors.values()) == checksum
 
@@ -200,7 +197,7 @@ def fsspec_reader_over_gcsfs(clock: Clock, **arguments: Any) -> None:
     import gcsfs  # noqa: F401
     from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader
 
-    load_distributed(clock, lambda url: FsspecReader(url, **gcsfs_options()), **arguments)
+    load_distributed(clock, lambda url: FsspecReader(url, **endpoint_options()), **arguments)
 
 
 class Model:

@@ -4,7 +4,6 @@ python -m benchmarks.datasets [parquet] [zarr]
 """
 
 import os
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +11,9 @@ import numpy as np
 from benchmarks.harness import (
     Clock,
     Contender,
+    by_library,
     compare,
+    endpoint_options,
     filesystem_maker,
     reading_server,
     run_rows,
@@ -37,7 +38,7 @@ def read_array(clock: Clock, library: str, total: int) -> None:
     from zarr import open_array
 
     filesystem_maker(library)
-    options = {"endpoint_url": os.environ["STORAGE_EMULATOR_HOST"], "token": "anon"}
+    options = endpoint_options()
     url = {"tffs": "tffs", "gcsfs": "gs"}[library] + "://bucket/a.zarr"
     with clock:
         values = open_array(url, mode="r", storage_options=options)[:]
@@ -46,7 +47,7 @@ def read_array(clock: Clock, library: str, total: int) -> None:
 
 def race(title: str, work: Contender, scratch: Path, total: int) -> None:
     os.sync()
-    contenders = {name: partial(work, library=name) for name in ("tffs", "gcsfs")}
+    contenders = by_library(work, "tffs", "gcsfs")
     with reading_server(scratch, "cloud") as url:
         ours, theirs = compare(title, contenders, url, total=total).values()
     verdict("tffs / gcsfs", ours.seconds / theirs.seconds, 1)

@@ -16,6 +16,7 @@ from benchmarks.harness import (
     MIB,
     Clock,
     Contender,
+    by_library,
     compare,
     emulator,
     filesystem_maker,
@@ -151,10 +152,6 @@ def list_folder(clock: Clock, count: int) -> None:
     with clock:
         found = make().ls(f"bucket/{count}", detail=True)
     assert len(found) == count
-
-
-def by_library(work: Contender, *libraries: str) -> dict[str, Contender]:
-    return {name: partial(work, library=name) for name in libraries or ("tffs", "gcsfs", "obstore")}
 
 
 def against_the_fastest(found: dict[str, Any], limit: float) -> None:

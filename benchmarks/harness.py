@@ -41,18 +41,26 @@ def client_environment(url: str) -> dict[str, str]:
     }
 
 
+def endpoint_options() -> dict[str, str]:
+    """The storage options that keep tffs or gcsfs on the server under test."""
+    return {"endpoint_url": os.environ["STORAGE_EMULATOR_HOST"], "token": "anon"}
+
+
 def filesystem_maker(library: str) -> Callable[[], Any]:
     """Import a library now, and return what makes its filesystem, for inside the clock."""
-    endpoint = os.environ["STORAGE_EMULATOR_HOST"]
     if library == "obstore":
         from obstore.fsspec import FsspecStore
 
-        config = {"base_url": endpoint, "bearer_token": "none"}
+        config = {"base_url": os.environ["STORAGE_EMULATOR_HOST"], "bearer_token": "none"}
         return partial(FsspecStore, "gs", config=config, client_options={"allow_http": True})
     import fsspec
 
     kind = fsspec.get_filesystem_class({"tffs": "tffs", "gcsfs": "gs"}[library])
-    return partial(kind, endpoint_url=endpoint, token="anon")
+    return partial(kind, **endpoint_options())
+
+
+def by_library(work: Contender, *libraries: str) -> dict[str, Contender]:
+    return {name: partial(work, library=name) for name in libraries or ("tffs", "gcsfs", "obstore")}
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness import MIB, Clock, compare, reading_server, verdict
+from benchmarks.harness import MIB, Clock, compare, endpoint_options, reading_server, verdict
 
 KEY = "model.safetensors"
 URL = f"gs://bucket/{KEY}"
@@ -117,7 +117,7 @@ def with_gcsfs(clock: Clock, checksum: int) -> None:
     import gcsfs
 
     with clock:
-        fs = gcsfs.GCSFileSystem(endpoint_url=os.environ["STORAGE_EMULATOR_HOST"], token="anon")
+        fs = gcsfs.GCSFileSystem(**endpoint_options())
         content = fs.cat_file(URL)
     assert _checksum(_tensors_in(content)) == checksum
 
