@@ -112,6 +112,12 @@ class Connection:
             if time.monotonic() > deadline:
                 raise TimeoutError(f"nothing moved for {self.patience:g} s")
 
+    def linger(self, seconds: float) -> None:
+        """Wait, even though cancelled, until the peer answers or `seconds` have passed."""
+        poller = select.poll()
+        poller.register(self._socket, select.POLLIN)
+        poller.poll(seconds * 1000)
+
     def _unsent(self) -> bytes:
         try:
             return fcntl.ioctl(self._socket, termios.TIOCOUTQ, bytes(4))

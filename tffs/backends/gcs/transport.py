@@ -22,6 +22,7 @@ from tffs.tasks import check_cancelled
 Body = Sequence[bytes | bytearray | memoryview]
 
 _CONNECT_PATIENCE = 3.0
+_LINGER = 0.3  # With the clean-up's own wait, this must leave Ctrl-C under a second.
 _MAX_IDLE_CONNECTIONS = 128
 _MAX_IDLE_SECONDS = 60.0  # NATs silently drop quiet connections.
 _MAX_DOCUMENT_BYTES = 64 << 20
@@ -119,12 +120,12 @@ class Transport(PerProcess):
         try:
             with self._translating(url, sent=True):
                 pieces = [b"".join([head, *body])] if size <= _SMALL_BODY else [head, *body]
-                return self._send(url, connection, pieces)
+                return self._send(url, connection, pieces, has_body=size > 0)
         except BaseException:
             connection.close()
             raise
 
-    def _send(self, url: str, connection: Connection, pieces: Body) -> Reply:
+    def _send(self, url: str, connection: Connection, pieces: Body, *, has_body: bool) -> Reply:
         try:
             for piece in pieces:
                 connection.send(piece)
@@ -137,7 +138,13 @@ class Transport(PerProcess):
                 return Reply(self, url, connection, sent_whole=False)
             except (OSError, http.client.HTTPException):
                 raise self.failure(url, error, sent=False) from error
-        return Reply(self, url, connection, sent_whole=True)
+        try:
+            return Reply(self, url, connection, sent_whole=True)
+        except errors.CancelledError:
+            # The server has it all, and might store it after our clean-up has looked for it.
+            if has_body:
+                connection.linger(_LINGER)
+            raise
 
     def _request_head(
         self, url: str, method: str, target: str, headers: Mapping[str, str], size: int
