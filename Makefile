@@ -33,7 +33,7 @@ soak: .venv/ready
 	.venv/bin/python -m tests.soak --seconds 120
 
 fuzz: .venv/ready
-	.venv/bin/python -m tests.tensors.fuzz_formats --seconds 60
+	.venv/bin/python -m tests.checkpoints.fuzz_formats --seconds 60
 	.venv/bin/python -m tests.emulator.fuzz_requests --seconds 60
 
 # Dependency groups need pip 25.1.

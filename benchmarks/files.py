@@ -79,7 +79,7 @@ def check_and_delete(size: int) -> None:
     """By the server's own checksum."""
     import fsspec
 
-    from tffs.checksums import crc32c
+    from tffs.core.checksums import crc32c
 
     fs, expected = fsspec.filesystem("tffs"), 0
     for _ in range(size // MIB):

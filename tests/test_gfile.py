@@ -3,7 +3,8 @@ import shutil
 
 import pytest
 
-from tffs import errors, gfile, paths
+from tffs import errors, gfile
+from tffs.core import paths
 
 
 def write(path, data="data"):

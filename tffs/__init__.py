@@ -4,14 +4,17 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from tffs import errors
-from tffs.files.following import follow
-from tffs.files.opening import open_url as open
+from tffs.files.follower import follow
+from tffs.files.modes import open_url as open
 from tffs.options import Options
 
 if TYPE_CHECKING:
     from tffs import gfile
+    from tffs.checkpoints.arrays.tensor import Tensor
+    from tffs.checkpoints.load import load, open_checkpoint
+    from tffs.checkpoints.save import save
+    from tffs.checkpoints.training.manager import CheckpointManager
     from tffs.filesystem.gcs_only import register
-    from tffs.tensors import CheckpointManager, Tensor, load, open_checkpoint, save
 
 __all__ = [
     "CheckpointManager",
@@ -28,14 +31,23 @@ __all__ = [
 ]
 
 
+_HOMES = {
+    "CheckpointManager": "tffs.checkpoints.training.manager",
+    "Tensor": "tffs.checkpoints.arrays.tensor",
+    "load": "tffs.checkpoints.load",
+    "open_checkpoint": "tffs.checkpoints.load",
+    "register": "tffs.filesystem.gcs_only",
+    "save": "tffs.checkpoints.save",
+}
+
+
 def __getattr__(name: str) -> Any:
     # numpy and fsspec each take longer to import than all the rest, and few programs need both.
     if name == "gfile":
         return importlib.import_module("tffs.gfile")
     if name not in __all__:
         raise AttributeError(f"module 'tffs' has no attribute {name!r}")
-    module = "tffs.filesystem.gcs_only" if name == "register" else "tffs.tensors"
-    globals()[name] = value = getattr(importlib.import_module(module), name)
+    globals()[name] = value = getattr(importlib.import_module(_HOMES[name]), name)
     return value
 
 

@@ -6,15 +6,16 @@ from typing import Any
 
 from cachetools import LRUCache
 
-from tffs import paths
-from tffs.backend import Backend, Stat
 from tffs.backends.gcs.backend import GcsBackend
 from tffs.backends.posix.backend import PosixBackend
-from tffs.budget import MemoryBudget
 from tffs.cache.blocks import BlockCache
-from tffs.counters import Counters
-from tffs.forking import PerProcess
+from tffs.core import paths
+from tffs.core.backend import Backend
+from tffs.core.stat import Stat
 from tffs.options import Options, read_options
+from tffs.runtime.budget import MemoryBudget
+from tffs.runtime.counters import Counters
+from tffs.runtime.fork import PerProcess
 
 
 class Storage:

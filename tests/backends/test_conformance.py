@@ -5,9 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support import MIB, noise
-from tffs import errors, gfile, paths
-from tffs.backend import ABSENT, WriteOptions
-from tffs.reads import Read, read_all
+from tffs import errors, gfile
+from tffs.core import paths
+from tffs.core.backend import ABSENT, WriteOptions
+from tffs.runtime.random_access import Read, read_all
 from tffs.storage import get_storage
 
 

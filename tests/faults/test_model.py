@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 from tffs_emulator import Fault
 
-from tffs import paths
-from tffs.backends.gcs import retry
+from tffs.core import paths
+from tffs.net import retry
 
 names = st.sampled_from(["a", "b", "run/a", "run/b[1]", "run2/a"])
 contents = st.binary(max_size=20)

@@ -8,7 +8,7 @@ from tffs_emulator import Emulator, Fault
 from tests.faults.servers import serving, tunnel
 from tests.support import MIB, noise
 from tffs import errors
-from tffs.backends.gcs import bulk_tls
+from tffs.net import bulk_tls
 
 DATA = noise(20 * MIB + 3)
 

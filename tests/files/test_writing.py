@@ -12,7 +12,8 @@ import pytest
 
 import tffs
 from tests.support import MIB, eventually, noise, run_python, start_python
-from tffs import errors, paths
+from tffs import errors
+from tffs.core import paths
 from tffs.storage import get_storage
 
 VARIANTS = [("wb", None), ("w", None), ("wb", "gzip"), ("wt", "bz2"), ("w", "zip")]

@@ -6,7 +6,7 @@ import pytest
 from tests.support import eventually
 from tffs import errors
 from tffs.cache.blocks import BlockCache
-from tffs.counters import Counters
+from tffs.runtime.counters import Counters
 
 
 class Setting:

@@ -4,8 +4,8 @@ import pickle
 import pytest
 
 from tffs import errors
+from tffs.core.statuses import from_http_status, from_os_error
 from tffs.errors import Code
-from tffs.statuses import from_http_status, from_os_error
 
 CLASSES = [
     (errors.CancelledError, 1, OSError, errno.ECANCELED),

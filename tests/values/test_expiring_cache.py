@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tffs.cache.expiring import ExpiringLRUCache
-from tffs.counters import Counters
+from tffs.cache.expiring_lru import ExpiringLRUCache
+from tffs.runtime.counters import Counters
 
 
 def make(age, entries, now=(0,)):

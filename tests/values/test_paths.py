@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tffs import errors, paths
+from tffs import errors
+from tffs.core import paths
 
 segments = st.text(
     st.characters(codec="utf-8", exclude_characters="/\r\n\0"), min_size=1, max_size=9

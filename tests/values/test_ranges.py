@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support import noise
-from tffs.checksums import combine, crc32c
-from tffs.ranges import clamp, fill_from_memory, plan_requests
+from tffs.core.checksums import combine, crc32c
+from tffs.core.ranges import clamp, fill_from_memory, plan_requests
 
 CONTENT = noise(400)
 spans = st.lists(st.tuples(st.integers(0, 300), st.integers(0, 100)), max_size=12)

@@ -8,13 +8,14 @@ from typing import Any, NoReturn
 
 import fsspec
 
-from tffs import errors, paths
-from tffs.backend import RandomAccessFile, Stat
+from tffs import errors
+from tffs.core import paths
+from tffs.core.ranges import Request
+from tffs.core.stat import Stat
+from tffs.core.statuses import from_os_error
 from tffs.options import KIB, MIB
-from tffs.ranges import Request
-from tffs.reads import past_end
-from tffs.statuses import from_os_error
-from tffs.tasks import Pool
+from tffs.runtime.random_access import RandomAccessFile, past_end
+from tffs.runtime.workers import Pool
 
 _pool = Pool(8)
 # Other filesystems often raise these without an errno.

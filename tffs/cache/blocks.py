@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from cachetools import LRUCache
 
 from tffs.cache.flights import Flight
-from tffs.counters import Counters
 from tffs.errors import InternalError, OutOfRangeError
-from tffs.forking import PerProcess
+from tffs.runtime.counters import Counters
+from tffs.runtime.fork import PerProcess
 
 Fetcher = Callable[[int, int], bytes]
 """Given an offset and a size, returns those bytes: fewer only where the file ends."""

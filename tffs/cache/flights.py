@@ -4,7 +4,7 @@ import threading
 from typing import Generic, TypeVar
 
 from tffs.errors import CancelledError
-from tffs.tasks import TICK, check_cancelled
+from tffs.runtime.workers import TICK, check_cancelled
 
 _Value = TypeVar("_Value")
 

@@ -83,12 +83,12 @@ def convert(
     source: str, target: str, format: str, max_shard_size: str | None, names: tuple[str, ...]
 ) -> None:
     """Write a checkpoint's tensors in another format, a few at a time."""
-    from tffs.tensors import converting
+    from tffs.checkpoints.write import conversion
 
     with tffs.open_checkpoint(source) as checkpoint:
-        records, left_out = converting.choose_records(checkpoint, format, names or None)
+        records, left_out = conversion.choose_records(checkpoint, format, names or None)
         for name, reason in left_out.items():
             click.echo(printable(f"left out {name}: {reason}"), err=True)
         with progress_bar("Converting", sum(record.nbytes for record in records)) as bar:
-            converting.convert(checkpoint, records, target, format, max_shard_size, bar.update)
+            conversion.convert(checkpoint, records, target, format, max_shard_size, bar.update)
     click.echo(printable(f"wrote {len(records):,} tensors to {target}"))

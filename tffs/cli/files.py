@@ -9,14 +9,15 @@ from contextlib import contextmanager, nullcontext
 
 import click
 
-from tffs import paths
-from tffs.backend import ABSENT, Stat, WriteOptions
 from tffs.cli.listings import matches, summary
 from tffs.cli.output import json_option, printable, progress_bar
+from tffs.core import paths
+from tffs.core.backend import ABSENT, WriteOptions
+from tffs.core.stat import Stat
 from tffs.errors import IsDirectoryError
-from tffs.files.following import follow
-from tffs.files.reading import LocalFile, RemoteFile, open_reader
-from tffs.operations import copying, delete, expansion, transfers
+from tffs.files.follower import follow
+from tffs.files.readable import LocalFile, RemoteFile, open_reader
+from tffs.operations import delete, file_copy, patterns, tree_copy
 from tffs.operations.copy_plans import Operand, Step, plan
 from tffs.options import KIB
 from tffs.storage import Storage, get_storage
@@ -40,7 +41,7 @@ def cat(urls: tuple[str, ...]) -> None:
     for entry in list(matches(storage, urls)):
         if entry.is_dir:
             raise IsDirectoryError(entry.url)
-        _print_bytes(transfers.pieces(storage, entry))
+        _print_bytes(file_copy.pieces(storage, entry))
 
 
 @click.command()
@@ -82,7 +83,7 @@ def _plan(storage: Storage, sources: Sequence[str], target: str, recursive: bool
     operands = [Operand(paths.resolve_own(source), source.endswith("/.")) for source in sources]
     for operand in operands:
         if not recursive:
-            found, matched = expansion.match(storage, operand.url)
+            found, matched = patterns.match(storage, operand.url)
             if found[0].is_dir and not matched:
                 raise IsDirectoryError(operand.url, "it is a folder; add -r")
     chosen = operands[0] if len(operands) == 1 else operands
@@ -90,7 +91,7 @@ def _plan(storage: Storage, sources: Sequence[str], target: str, recursive: bool
 
 
 @contextmanager
-def _tracking(description: str, steps: Sequence[Step]) -> Iterator[copying.Tracker]:
+def _tracking(description: str, steps: Sequence[Step]) -> Iterator[tree_copy.Tracker]:
     lock = threading.Lock()
     with progress_bar(description, sum(step.source.size for step in steps)) as bar:
 
@@ -120,7 +121,7 @@ def cp(
     storage = get_storage()
     steps = _plan(storage, sources, target, recursive)
     with _tracking("Copying", steps) as track:
-        copying.copy(storage, steps, WriteOptions(ABSENT if no_clobber else None), track)
+        tree_copy.copy(storage, steps, WriteOptions(ABSENT if no_clobber else None), track)
     if as_json:
         _report(steps)
 
@@ -136,7 +137,7 @@ def mv(sources: tuple[str, ...], target: str, no_clobber: bool, as_json: bool) -
     storage = get_storage()
     steps = _plan(storage, sources, target, recursive=True)
     with _tracking("Moving", steps) as track:
-        copying.move(storage, steps, WriteOptions(ABSENT if no_clobber else None), track)
+        tree_copy.move(storage, steps, WriteOptions(ABSENT if no_clobber else None), track)
     if as_json:
         _report(steps)
 

@@ -7,18 +7,18 @@ from typing import Any
 
 import click
 
-from tffs import paths
-from tffs.backend import Stat
 from tffs.backends.gcs.buckets import list_buckets
 from tffs.backends.gcs.resources import public_fields
 from tffs.cli.output import json_option, printable
-from tffs.operations import expansion, search
+from tffs.core import paths
+from tffs.core.stat import Stat
+from tffs.operations import patterns, search
 from tffs.storage import Storage, get_storage
 
 
 def matches(storage: Storage, urls: Sequence[str]) -> Iterator[Stat]:
     for url in urls:
-        yield from expansion.match(storage, paths.resolve_own(url))[0]
+        yield from patterns.match(storage, paths.resolve_own(url))[0]
 
 
 def summary(entry: Stat) -> dict[str, Any]:
@@ -44,9 +44,9 @@ def ls(urls: tuple[str, ...], long: bool, recursive: bool, as_json: bool) -> Non
         if url == paths.GCS:
             entries += list_buckets(storage.gcs.api)
             continue
-        found, matched = expansion.match(storage, paths.resolve_own(url))
+        found, matched = patterns.match(storage, paths.resolve_own(url))
         if recursive:
-            found = expansion.with_contents(storage, found, None, matched=matched)
+            found = patterns.with_contents(storage, found, None, matched=matched)
             entries += found[1:] if found[0].is_dir and not matched else found
         elif found[0].is_dir and not matched:
             entries += sorted(search.find(storage, found[0].url, 1), key=lambda entry: entry.url)

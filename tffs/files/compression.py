@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from tffs.backend import WritableFile
+from tffs.core.backend import WritableFile
 from tffs.errors import InvalidArgumentError, UnimplementedError
 from tffs.options import MIB
 

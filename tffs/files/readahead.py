@@ -5,12 +5,11 @@ import threading
 from collections import deque
 from dataclasses import dataclass
 
-from tffs.backend import RandomAccessFile
-from tffs.budget import MemoryBudget
-from tffs.forking import PerProcess
 from tffs.options import KIB, MIB
-from tffs.reads import Read, start_reads
-from tffs.tasks import Batch
+from tffs.runtime.budget import MemoryBudget
+from tffs.runtime.fork import PerProcess
+from tffs.runtime.random_access import RandomAccessFile, Read, start_reads
+from tffs.runtime.workers import Batch
 
 WIDEST_WINDOW = 128 * MIB
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 128 * KIB, 4 * MIB

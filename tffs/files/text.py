@@ -3,7 +3,7 @@
 import io
 from typing import Any
 
-from tffs.files.writing import WriteFile
+from tffs.files.writable import WriteFile
 
 
 class TextReader(io.TextIOWrapper):

@@ -8,11 +8,12 @@ from fsspec import AbstractFileSystem
 from fsspec.config import conf
 from fsspec.utils import tokenize
 
-from tffs import paths
-from tffs.backend import Stat, WriteOptions
 from tffs.backends.gcs.resources import public_fields
+from tffs.core import paths
+from tffs.core.backend import WriteOptions
+from tffs.core.stat import Stat
 from tffs.errors import InvalidArgumentError
-from tffs.files.opening import write_options
+from tffs.files.modes import write_options
 from tffs.operations.copy_plans import Operand
 from tffs.options import VARIABLES, parse_option
 from tffs.storage import get_storage

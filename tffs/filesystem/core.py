@@ -4,24 +4,24 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from tffs import paths
-from tffs.backend import flat_bytes
-from tffs.backends.gcs import buckets, signing
+from tffs.backends.gcs import buckets, signed_urls
+from tffs.core import paths
+from tffs.core.backend import flat_bytes
+from tffs.core.paths import PathArgument
+from tffs.core.statuses import os_errors
 from tffs.errors import (
     AlreadyExistsError,
     InvalidArgumentError,
     NotDirectoryError,
     UnimplementedError,
 )
-from tffs.files.opening import open_file
-from tffs.filesystem.awaiting import Awaiting
-from tffs.filesystem.block_caching import RangeFile
-from tffs.filesystem.copying import Copying, Paths
-from tffs.operations import delete, expansion
-from tffs.operations.fetching import Slice, fetch, fetch_all
-from tffs.paths import PathArgument
-from tffs.statuses import os_errors
-from tffs.tasks import run_each
+from tffs.files.modes import open_file
+from tffs.filesystem.async_methods import Awaiting
+from tffs.filesystem.copy_methods import Copying, Paths
+from tffs.filesystem.range_file import RangeFile
+from tffs.operations import delete, patterns
+from tffs.operations.contents import Slice, fetch, fetch_all
+from tffs.runtime.workers import run_each
 
 
 class TffsFileSystem(Awaiting, Copying):
@@ -124,14 +124,14 @@ class TffsFileSystem(Awaiting, Copying):
 
         def expand(url: str) -> list[str]:
             try:
-                entries, matched = expansion.match(self._storage, url, maxdepth)
+                entries, matched = patterns.match(self._storage, url, maxdepth)
             except FileNotFoundError:
                 return [url]
             if recursive:
-                entries = expansion.with_contents(self._storage, entries, maxdepth, matched=matched)
+                entries = patterns.with_contents(self._storage, entries, maxdepth, matched=matched)
             return [it.url for it in entries if not (it.is_dir and (matched or recursive))]
 
-        unsure = [url for url in given if recursive or expansion.has_magic(url)]
+        unsure = [url for url in given if recursive or patterns.has_magic(url)]
         found = run_each(expand, unsure, self._storage.file_concurrency(unsure))
         expanded = dict(zip(unsure, found, strict=True))
         urls = list(dict.fromkeys(it for url in given for it in expanded.get(url, [url])))
@@ -232,4 +232,4 @@ class TffsFileSystem(Awaiting, Copying):
         url = self._url(path)
         if paths.is_local(url):
             raise UnimplementedError(url, "only a GCS object has a signed URL")
-        return signing.sign(self._storage.gcs.api, url, expiration, **kwargs)
+        return signed_urls.sign(self._storage.gcs.api, url, expiration, **kwargs)

@@ -8,13 +8,14 @@ from urllib.parse import quote
 
 import fsspec
 
-from tffs import paths
-from tffs.backend import Stat, WriteOptions
 from tffs.backends.gcs.resources import public_fields, timestamp
+from tffs.core import paths
+from tffs.core.backend import WriteOptions
+from tffs.core.paths import PathArgument
+from tffs.core.stat import Stat
 from tffs.errors import InvalidArgumentError, UnimplementedError
 from tffs.filesystem.base import Info
 from tffs.filesystem.core import TffsFileSystem
-from tffs.paths import PathArgument
 
 _SCHEME = re.compile(r"^(?:gs|gcs)(?:://|::)")
 # They tune what tffs always does (checksums, fresh listings) or settles in its own way.

@@ -7,13 +7,15 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from tffs import errors, paths
-from tffs.backend import ABSENT, Stat, WriteOptions, find_stat
+from tffs import errors
+from tffs.core import paths
+from tffs.core.backend import ABSENT, WriteOptions, find_stat
+from tffs.core.paths import PathArgument
+from tffs.core.stat import Stat
 from tffs.gfile import patterns
 from tffs.gfile.file import GFile
-from tffs.operations import copying, delete, search, transfers
+from tffs.operations import delete, file_copy, search, tree_copy
 from tffs.operations.copy_plans import Operand, plan
-from tffs.paths import PathArgument
 from tffs.storage import get_storage
 
 __all__ = [
@@ -167,7 +169,7 @@ def copy(src: PathArgument, dst: PathArgument, overwrite: bool = False) -> None:
     found, source = _existing_target(target, overwrite), _stat(url)
     if found and found.is_dir:
         raise errors.IsDirectoryError(target)
-    transfers.copy_file(get_storage(), source, target, WriteOptions(None if overwrite else ABSENT))
+    file_copy.copy_file(get_storage(), source, target, WriteOptions(None if overwrite else ABSENT))
 
 
 def rename(src: PathArgument, dst: PathArgument, overwrite: bool = False) -> None:
@@ -183,12 +185,12 @@ def rename(src: PathArgument, dst: PathArgument, overwrite: bool = False) -> Non
     elif found and found.is_dir != source.is_dir:
         raise (errors.IsDirectoryError if found.is_dir else errors.NotDirectoryError)(target)
     elif not source.is_dir:
-        transfers.move_file(storage, source, target, options)
+        file_copy.move_file(storage, source, target, options)
     elif found and listdir(target):
         raise errors.FailedPreconditionError(target, "the folder is not empty")
     else:
         steps = plan(storage, Operand(source.url, has_slash=True), Operand(target), recursive=True)
-        copying.move(storage, steps, options)
+        tree_copy.move(storage, steps, options)
 
 
 def join(path: PathArgument, *paths: PathArgument) -> str:

@@ -5,12 +5,12 @@ import os
 from collections.abc import Iterable
 from typing import Any, Self
 
-from tffs import paths
-from tffs.backend import WriteOptions
+from tffs.core import paths
+from tffs.core.backend import WriteOptions
+from tffs.core.statuses import os_errors
 from tffs.errors import InvalidArgumentError, PermissionDeniedError, UnimplementedError
-from tffs.files.opening import open_file
+from tffs.files.modes import open_file
 from tffs.files.text import TextReader
-from tffs.statuses import os_errors
 from tffs.storage import get_storage
 
 _MODES = {kind + rest for kind in "rwa" for rest in ("", "b", "+", "+b", "b+")}

@@ -5,15 +5,15 @@ from collections.abc import Mapping
 from contextlib import closing
 from typing import Any
 
-from tffs import paths
+from tffs.checkpoints.arrays.frameworks import get_framework, require
+from tffs.checkpoints.formats.index import Record, quoted
+from tffs.checkpoints.load import open_checkpoint
+from tffs.checkpoints.names import Names, first_matches
+from tffs.checkpoints.read.jobs import Job, in_storage_order
+from tffs.checkpoints.read.pipeline import DEFAULT_MEMORY, read_tensors
+from tffs.checkpoints.read.plan import Ranges
+from tffs.core import paths
 from tffs.errors import InvalidArgumentError
-from tffs.tensors.frameworks import get_framework, require
-from tffs.tensors.index import Record, quoted
-from tffs.tensors.jobs import Job, in_storage_order
-from tffs.tensors.loading import open_checkpoint
-from tffs.tensors.names import Names, first_matches
-from tffs.tensors.plan import Ranges
-from tffs.tensors.reading import DEFAULT_MEMORY, read_tensors
 
 __all__ = ["load_sharded"]
 

@@ -5,17 +5,10 @@ import pickle
 from collections.abc import Mapping
 from typing import Any
 
-from tffs import paths
-from tffs.errors import DataLossError, StatusError, UnimplementedError
-from tffs.reads import Read, read_all
-from tffs.storage import get_storage
-from tffs.tasks import run_each
-from tffs.tensors.destinations import fill_tagged
-from tffs.tensors.formats.detection import open_for_index
-from tffs.tensors.formats.pickles import MAX_PICKLE_BYTES
-from tffs.tensors.formats.torch_distributed import chunk_piece
-from tffs.tensors.frameworks import require, torch_dtype
-from tffs.tensors.index import (
+from tffs.checkpoints.arrays.destinations import fill_tagged
+from tffs.checkpoints.arrays.frameworks import require, torch_dtype
+from tffs.checkpoints.formats.detection import open_for_index
+from tffs.checkpoints.formats.index import (
     Record,
     Source,
     Sources,
@@ -25,7 +18,14 @@ from tffs.tensors.index import (
     quoted,
     read_index_file,
 )
-from tffs.tensors.jobs import Job
+from tffs.checkpoints.formats.torch.distributed import chunk_piece
+from tffs.checkpoints.formats.torch.pickles import MAX_PICKLE_BYTES
+from tffs.checkpoints.read.jobs import Job
+from tffs.core import paths
+from tffs.errors import DataLossError, StatusError, UnimplementedError
+from tffs.runtime.random_access import Read, read_all
+from tffs.runtime.workers import run_each
+from tffs.storage import get_storage
 
 __all__ = ["TffsReader"]
 

@@ -5,12 +5,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
-from tffs import paths
-from tffs.backend import Stat, is_known_folder
+from tffs.core import paths
+from tffs.core.backend import is_known_folder
+from tffs.core.stat import Stat
 from tffs.errors import InvalidArgumentError
-from tffs.operations import expansion, search
+from tffs.operations import patterns, search
+from tffs.runtime.workers import run_each
 from tffs.storage import Storage
-from tffs.tasks import run_each
 
 
 class Operand(NamedTuple):
@@ -56,9 +57,9 @@ def plan_pairs(storage: Storage, sources: Sequence[str], targets: Sequence[str])
 def _plan_one(
     storage: Storage, source: Operand, target: Operand, recursive: bool, maxdepth: int | None
 ) -> list[Step]:
-    entries, matched = expansion.match(storage, source.url, maxdepth)
+    entries, matched = patterns.match(storage, source.url, maxdepth)
     if recursive:
-        entries = expansion.with_contents(storage, entries, maxdepth, matched=matched)
+        entries = patterns.with_contents(storage, entries, maxdepth, matched=matched)
     if not recursive or maxdepth is not None:
         entries = [entry for entry in entries if not entry.is_dir]
     if not entries:

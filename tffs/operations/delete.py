@@ -5,13 +5,13 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 
-from tffs import paths
-from tffs.backend import Stat
+from tffs.core import paths
+from tffs.core.stat import Stat
 from tffs.errors import InvalidArgumentError, IsDirectoryError
-from tffs.operations import expansion
+from tffs.operations import patterns
 from tffs.operations.search import stat_entry
+from tffs.runtime.workers import run_each
 from tffs.storage import Storage
-from tffs.tasks import run_each
 
 
 class NotAFileError(IsDirectoryError, ValueError):
@@ -29,7 +29,7 @@ def delete_matches(
     """Delete paths and patterns. Nothing goes if one of them is missing or needs `recursive`."""
 
     def doomed(url: str) -> list[Stat]:
-        entries, matched = expansion.match(storage, url, maxdepth)
+        entries, matched = patterns.match(storage, url, maxdepth)
         folders = [entry for entry in entries if entry.is_dir and not entry.is_link]
         others = [entry for entry in entries if entry.is_link or not entry.is_dir]
         if not recursive:
@@ -37,9 +37,9 @@ def delete_matches(
                 raise NotAFileError(url, "it is a folder; delete it recursively")
             return others
         if maxdepth is not None:
-            return others + expansion.with_contents(storage, folders, maxdepth, matched=matched)
+            return others + patterns.with_contents(storage, folders, maxdepth, matched=matched)
         limit = storage.file_concurrency(entries)
-        trees = run_each(partial(tree_of, storage), expansion.outermost(entries), limit)
+        trees = run_each(partial(tree_of, storage), patterns.outermost(entries), limit)
         return [entry for tree in trees for entry in tree]
 
     found = run_each(doomed, urls, storage.file_concurrency(urls))

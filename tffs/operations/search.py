@@ -3,11 +3,11 @@
 import re
 from collections.abc import Callable, Iterator
 
-from tffs import paths
-from tffs.backend import Stat
+from tffs.core import paths
+from tffs.core.stat import Stat
 from tffs.errors import InvalidArgumentError, NotDirectoryError
+from tffs.runtime.workers import run_each
 from tffs.storage import Storage
-from tffs.tasks import run_each
 
 Level = tuple[str, list[Stat], list[Stat]]
 """A folder's URL, the folders in it, and the files."""

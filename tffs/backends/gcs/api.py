@@ -9,15 +9,16 @@ from email.utils import parsedate_to_datetime
 from typing import Any
 from urllib.parse import quote, urlencode, urlsplit
 
-from tffs import errors, paths
-from tffs.backend import Stat
+from tffs import errors
 from tffs.backends.gcs.auth import Authorizer
 from tffs.backends.gcs.resources import Resource, describe
-from tffs.backends.gcs.retry import RetryPolicy, Transient
-from tffs.backends.gcs.transport import Body, Reply, Transport
-from tffs.counters import Counters
+from tffs.core import paths
+from tffs.core.stat import Stat
+from tffs.core.statuses import from_http_status
+from tffs.net.retry import RetryPolicy, Transient
+from tffs.net.transport import Body, Reply, Transport
 from tffs.options import Options
-from tffs.statuses import from_http_status
+from tffs.runtime.counters import Counters
 
 Query = Mapping[str, object]
 

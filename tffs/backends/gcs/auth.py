@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from tffs.backends.gcs.retry import Transient
 from tffs.errors import UnauthenticatedError, UnavailableError
-from tffs.forking import PerProcess
-from tffs.tasks import TICK, check_cancelled
+from tffs.net.retry import Transient
+from tffs.runtime.fork import PerProcess
+from tffs.runtime.workers import TICK, check_cancelled
 
 _SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
 _WHAT_TO_SET = (

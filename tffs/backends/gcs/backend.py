@@ -4,23 +4,25 @@ import errno
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 
-from tffs import errors, paths
-from tffs.backend import ABSENT, Stat, WritableFile, WriteOptions
-from tffs.backends.gcs import buckets, listing, resources
+from tffs import errors
+from tffs.backends.gcs import buckets, folders, resources
 from tffs.backends.gcs.api import Api, object_path, quoted_name
-from tffs.backends.gcs.append_queue import AppendQueues
+from tffs.backends.gcs.append.queue import AppendQueues
 from tffs.backends.gcs.ledger import ledger_of
 from tffs.backends.gcs.mutations import Mutations
-from tffs.backends.gcs.parts import Parts
 from tffs.backends.gcs.reader import Downloads, GcsRandomAccessFile
-from tffs.backends.gcs.retry import Attempts, Transient
-from tffs.backends.gcs.upload import Uploads
-from tffs.backends.gcs.writer import GcsWritableFile
-from tffs.budget import MemoryBudget
-from tffs.cache.expiring import ExpiringLRUCache
-from tffs.counters import Counters
+from tffs.backends.gcs.upload.content import Uploads
+from tffs.backends.gcs.upload.file import GcsWritableFile
+from tffs.backends.gcs.upload.parts import Parts
+from tffs.cache.expiring_lru import ExpiringLRUCache
+from tffs.core import paths
+from tffs.core.backend import ABSENT, WritableFile, WriteOptions
+from tffs.core.stat import Stat
+from tffs.net.retry import Attempts, Transient
 from tffs.options import Options
-from tffs.tasks import run_each
+from tffs.runtime.budget import MemoryBudget
+from tffs.runtime.counters import Counters
+from tffs.runtime.workers import run_each
 
 
 class GcsBackend:
@@ -59,14 +61,14 @@ class GcsBackend:
 
     def _stat(self, url: str) -> Stat:
         found = self.api.stat(url) if paths.split_gcs(url)[1] else None
-        if found := found or listing.stat_folder(self.api, url):
+        if found := found or folders.stat_folder(self.api, url):
             return found
         raise errors.NotFoundError(url)
 
     def list(
         self, url: str, *, recursive: bool = False, prefix: str = "", temporaries: bool = False
     ) -> Iterator[Stat]:
-        found = listing.list_folder(self.api, url, recursive, prefix)
+        found = folders.list_folder(self.api, url, recursive, prefix)
         if temporaries:
             return found
         visible = (entry for entry in found if not paths.is_temporary(entry.url))
@@ -125,7 +127,7 @@ class GcsBackend:
 
     def _create_marker(self, url: str) -> bool:
         """False if the folder exists; AlreadyExistsError if a file does."""
-        if listing.stat_folder(self.api, url):
+        if folders.stat_folder(self.api, url):
             return False
         if not paths.split_gcs(url)[1]:
             raise errors.NotFoundError(url, "no such bucket")
@@ -162,7 +164,7 @@ class GcsBackend:
             if known.version and prefix:
                 self._mutations.delete(url + "/", known.version)
             return
-        found = listing.first_objects(self.api, url, 2)
+        found = folders.first_objects(self.api, url, 2)
         if any(entry.url != url for entry in found):
             raise errors.FailedPreconditionError(url, errno=errno.ENOTEMPTY)
         if not prefix:

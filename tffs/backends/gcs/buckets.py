@@ -2,10 +2,11 @@
 
 import errno
 
-from tffs import errors, paths
-from tffs.backend import Stat
+from tffs import errors
 from tffs.backends.gcs.api import Api, bucket_path
-from tffs.backends.gcs.retry import Transient
+from tffs.core import paths
+from tffs.core.stat import Stat
+from tffs.net.retry import Transient
 
 
 def list_buckets(api: Api) -> list[Stat]:

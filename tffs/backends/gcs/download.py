@@ -4,14 +4,14 @@ import re
 from collections.abc import Callable
 
 from tffs import errors
-from tffs.backend import Stat
 from tffs.backends.gcs.resources import decode_checksum
-from tffs.backends.gcs.retry import Transient
-from tffs.backends.gcs.transport import Reply
-from tffs.checksums import crc32c
+from tffs.core.checksums import crc32c
+from tffs.core.ranges import Request
+from tffs.core.stat import Stat
+from tffs.net.retry import Transient
+from tffs.net.transport import Reply
 from tffs.options import KIB, MIB
-from tffs.ranges import Request
-from tffs.tasks import check_cancelled
+from tffs.runtime.workers import check_cancelled
 
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d+)")
 _CRC32C = re.compile(r"crc32c=([A-Za-z0-9+/]{6}==)")

@@ -8,8 +8,8 @@ import json
 import os
 from dataclasses import dataclass, field
 
-from tffs.backend import Stat
 from tffs.backends.gcs.resources import LEDGER_KEY, Resource
+from tffs.core.stat import Stat
 
 _VERSION = 1
 _MOST_WRITERS = 48  # Keeps it near 1 KiB of the 8 KiB that an object's metadata may have.

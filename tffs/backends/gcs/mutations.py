@@ -10,8 +10,7 @@ from functools import partial
 
 from cachetools import LRUCache
 
-from tffs import errors, paths
-from tffs.backend import ABSENT, Stat, version_mismatch
+from tffs import errors
 from tffs.backends.gcs.api import Api, Query, bucket_path, object_path, quoted_name
 from tffs.backends.gcs.ledger import Ledger, ledger_of, new_id
 from tffs.backends.gcs.resources import (
@@ -22,11 +21,14 @@ from tffs.backends.gcs.resources import (
     inheritable,
     timestamp,
 )
-from tffs.backends.gcs.retry import Transient
-from tffs.backends.gcs.transport import Body
-from tffs.checksums import combine, crc32c
-from tffs.forking import PerProcess
-from tffs.tasks import run_each
+from tffs.core import paths
+from tffs.core.backend import ABSENT, version_mismatch
+from tffs.core.checksums import combine, crc32c
+from tffs.core.stat import Stat
+from tffs.net.retry import Transient
+from tffs.net.transport import Body
+from tffs.runtime.fork import PerProcess
+from tffs.runtime.workers import run_each
 
 # The server is silent while it composes or rewrites, for up to 30 s.
 _SLOW_CALL_PATIENCE = 6

@@ -4,18 +4,19 @@ import threading
 from collections.abc import Callable, Iterator
 
 from tffs import errors
-from tffs.backend import RandomAccessFile, Stat
 from tffs.backends.gcs.api import Api, object_path
 from tffs.backends.gcs.download import Receiver, describe_download
 from tffs.backends.gcs.ledger import ledger_of
-from tffs.backends.gcs.retry import Attempts, Transient
-from tffs.backends.gcs.stragglers import Field, Straggling
-from tffs.backends.gcs.transport import Reply
-from tffs.checksums import combine
-from tffs.forking import PerProcess
+from tffs.core.checksums import combine
+from tffs.core.ranges import BytesToFill, Request, clamp
+from tffs.core.stat import Stat
+from tffs.net.retry import Attempts, Transient
+from tffs.net.stragglers import Field, Straggling
+from tffs.net.transport import Reply
 from tffs.options import KIB, MIB
-from tffs.ranges import BytesToFill, Request, clamp
-from tffs.tasks import Pool
+from tffs.runtime.fork import PerProcess
+from tffs.runtime.random_access import RandomAccessFile
+from tffs.runtime.workers import Pool
 
 _SMALLEST_PART, _LARGEST_PART = 2 * MIB, 16 * MIB
 _MOST_REPLACEMENTS = 3

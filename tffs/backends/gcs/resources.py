@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import Any
 
-from tffs import paths
-from tffs.backend import Stat, WriteOptions
+from tffs.core import paths
+from tffs.core.backend import WriteOptions
+from tffs.core.stat import Stat
 from tffs.errors import DataLossError, InvalidArgumentError
 
 Resource = dict[str, Any]

@@ -4,10 +4,10 @@ import io
 import os
 from contextlib import suppress
 
-from tffs.backend import WritableFile, inherited_writer
 from tffs.backends.posix import descriptors
-from tffs.forking import ForkAware
-from tffs.statuses import os_errors
+from tffs.core.backend import WritableFile, inherited_writer
+from tffs.core.statuses import os_errors
+from tffs.runtime.fork import ForkAware
 
 _BUFFER_SIZE = 1 << 16
 

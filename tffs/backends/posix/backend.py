@@ -5,15 +5,16 @@ import os
 import stat
 from collections.abc import Iterator, Sequence
 
-from tffs import paths
-from tffs.backend import ABSENT, Stat, WritableFile, WriteOptions, version_mismatch
 from tffs.backends.posix import descriptors
 from tffs.backends.posix.appender import PosixAppendableFile
 from tffs.backends.posix.reader import PosixRandomAccessFile
 from tffs.backends.posix.stats import describe
 from tffs.backends.posix.writer import PosixWritableFile
+from tffs.core import paths
+from tffs.core.backend import ABSENT, WritableFile, WriteOptions, version_mismatch
+from tffs.core.stat import Stat
+from tffs.core.statuses import os_errors
 from tffs.errors import AbortedError, InvalidArgumentError, IsDirectoryError, NotDirectoryError
-from tffs.statuses import os_errors
 
 
 class PosixBackend:

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 
 from tffs.errors import AbortedError
 from tffs.options import MIB
-from tffs.tasks import check_cancelled
+from tffs.runtime.workers import check_cancelled
 
 _STEP = 16 * MIB
 

@@ -7,12 +7,12 @@ import time
 from collections.abc import Iterator
 
 from tffs.backends.posix.stats import describe
+from tffs.core.ranges import Request
+from tffs.core.statuses import os_errors
 from tffs.errors import InvalidArgumentError
 from tffs.options import MIB
-from tffs.ranges import Request
-from tffs.reads import RandomAccessFile, past_end
-from tffs.statuses import os_errors
-from tffs.tasks import Pool, check_cancelled
+from tffs.runtime.random_access import RandomAccessFile, past_end
+from tffs.runtime.workers import Pool, check_cancelled
 
 _MOST_BUFFERS_PER_CALL = 1024  # IOV_MAX
 # Also keeps each call far below 2 GiB, where macOS fails and Linux comes up short.

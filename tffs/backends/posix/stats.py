@@ -3,7 +3,7 @@
 import os
 import stat
 
-from tffs.stat import Stat
+from tffs.core.stat import Stat
 
 
 def describe(path: str, found: os.stat_result, *, is_link: bool = False) -> Stat:

@@ -6,13 +6,13 @@ import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from tffs import paths
-from tffs.backend import ABSENT, WritableFile, inherited_writer, version_mismatch
 from tffs.backends.posix import descriptors
 from tffs.backends.posix.stats import describe
+from tffs.core import paths
+from tffs.core.backend import ABSENT, WritableFile, inherited_writer, version_mismatch
+from tffs.core.statuses import os_errors
 from tffs.errors import AbortedError, FailedPreconditionError, PermissionDeniedError, StatusError
-from tffs.forking import ForkAware
-from tffs.statuses import os_errors
+from tffs.runtime.fork import ForkAware
 
 
 class PosixWritableFile(WritableFile, ForkAware):

@@ -1,0 +1,1 @@
+"""Adding to an object, exactly once."""

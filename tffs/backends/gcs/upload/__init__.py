@@ -1,0 +1,1 @@
+"""Writing an object's content anew."""

@@ -1,0 +1,96 @@
+"""A writable object: an upload until the first `sync`, and appends to it after."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO
+
+from tffs.backends.gcs.append.appender import Addition, Appender
+from tffs.backends.gcs.reader import Downloads
+from tffs.backends.gcs.resources import Resource
+from tffs.backends.gcs.upload.content import Upload, Uploads
+from tffs.core.backend import WritableFile, inherited_writer
+from tffs.core.statuses import os_errors
+from tffs.errors import AbortedError, FailedPreconditionError, StatusError
+from tffs.options import MIB
+from tffs.runtime.fork import ForkAware
+
+
+class GcsWritableFile(WritableFile, ForkAware):
+    def __init__(
+        self,
+        uploads: Uploads,
+        downloads: Downloads,
+        url: str,
+        resource: Resource,
+        if_version: str | None,
+    ) -> None:
+        super().__init__()
+        self.url, self._uploads, self._downloads = url, uploads, downloads
+        self._upload: Upload | None = Upload(uploads, url, resource, if_version)
+        self._appender: Appender | None = None
+        self._unsynced: IO[bytes] | None = None
+        self._position = 0
+        self._failure: StatusError | None = None
+
+    @contextmanager
+    def _failing_for_good(self) -> Iterator[None]:
+        """After any failure some bytes may be missing, so nothing more may be published."""
+        if self._failure:
+            raise self._failure
+        try:
+            with os_errors(self.url):
+                yield
+        except BaseException as error:
+            interrupted = AbortedError(self.url, "an earlier write was interrupted")
+            self._failure = error if isinstance(error, StatusError) else interrupted
+            self.discard()
+            raise
+
+    def write(self, data: bytes | memoryview, *, borrow: bool = False) -> None:
+        with self._failing_for_good():
+            if self._upload:
+                self._upload.write(data, borrow=borrow)
+            elif data:
+                self._unsynced = self._unsynced or tempfile.SpooledTemporaryFile(MIB, buffering=0)  # noqa: SIM115
+                view = memoryview(data)
+                while view:
+                    view = view[self._unsynced.write(view) :]
+            self._position += len(data)
+
+    def tell(self) -> int:
+        return self._position
+
+    def sync(self) -> None:
+        with self._failing_for_good():
+            if upload := self._upload:
+                self._upload = None
+                stat = upload.finish()
+                self._appender = Appender(
+                    self._uploads, self._downloads, self.url, {}, stat, exclusive=True
+                )
+            elif self._appender and self._unsynced:
+                with self._unsynced as unsynced:
+                    self._unsynced = None
+                    self._appender.append(Addition.of(lambda: _pieces_of(unsynced)))
+
+    def close(self) -> None:
+        self.sync()
+        self.discard()
+
+    def discard(self) -> None:
+        self._failure = self._failure or FailedPreconditionError(self.url, "the file is closed")
+        if upload := self._upload:
+            self._upload = None
+            upload.discard()
+        if self._unsynced:
+            self._unsynced.close()
+
+    def _after_fork(self) -> None:
+        self._upload, self._failure = None, inherited_writer(self.url)
+
+
+def _pieces_of(file: IO[bytes]) -> Iterator[bytes]:
+    file.seek(0)
+    while piece := file.read(8 * MIB):
+        yield piece

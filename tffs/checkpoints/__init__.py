@@ -1,0 +1,1 @@
+"""Checkpoints: reading any format by slices, saving, and keeping training steps."""

@@ -1,0 +1,1 @@
+"""Element types, tensors, frameworks, and where a tensor comes from or lands."""

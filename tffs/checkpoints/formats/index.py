@@ -1,0 +1,220 @@
+"""What a format module produces: for each tensor, the byte ranges that hold it."""
+
+import math
+import reprlib
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from tffs.checkpoints.arrays.dtypes import Array, DType
+from tffs.core import paths
+from tffs.core.backend import Backend
+from tffs.errors import DataLossError, FailedPreconditionError, NotFoundError
+from tffs.runtime.random_access import RandomAccessFile
+
+MAX_INDEX_BYTES = 100_000_000
+MAX_RANK = 64  # numpy's
+MAX_TENSOR_BYTES = 1 << 48
+
+Shape = tuple[int, ...]
+
+_repr = reprlib.Repr()
+_repr.maxstring, _repr.maxlist, _repr.maxtuple, _repr.maxlevel = 200, 10, 10, 2
+quoted = _repr.repr
+"""A value from a file, escaped and cut short for a message."""
+
+
+class Source:
+    """A file of a checkpoint. It is opened, and so pinned, on first use."""
+
+    def __init__(self, backend: Backend, url: str) -> None:
+        self._backend, self.url = backend, url
+        self._lock = threading.Lock()
+        self._file: RandomAccessFile | None = None
+        self._closed = False
+
+    def open(self, *, head: int = 0, tail: int = 0) -> RandomAccessFile:
+        with self._lock:
+            if self._closed:
+                raise FailedPreconditionError(self.url, "the checkpoint is closed")
+            if self._file is None:
+                self._file = self._backend.open_random_access(self.url, head=head, tail=tail)
+            return self._file
+
+    @property
+    def file(self) -> RandomAccessFile:
+        return self._file if self._file and not self._closed else self.open()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            if self._file:
+                self._file.close()
+
+
+class Sources:
+    """Hands out a checkpoint's files, one for each URL, and closes them together."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self._by_url: dict[str, Source] = {}
+
+    def at(self, url: str) -> Source:
+        return self._by_url.setdefault(url, Source(self.backend, url))
+
+    def beside(self, source: Source, name: object) -> Source:
+        """The file that an index names. A name from a file may not lead out of its folder."""
+        if not is_safe_name(name):
+            raise DataLossError(
+                source.url, f"it names the file {quoted(name)}, which is not within its own folder"
+            )
+        parts = [part for part in str(name).replace("\\", "/").split("/") if part not in ("", ".")]
+        return self.at(paths.join(paths.parent(source.url), "/".join(parts)))
+
+    def close(self) -> None:
+        for source in self._by_url.values():
+            source.close()
+
+    def forget(self) -> None:
+        """Close every file, so that its URL can be opened afresh."""
+        self.close()
+        self._by_url.clear()
+
+
+def is_safe_name(name: object) -> bool:
+    if not isinstance(name, str) or not name.strip("./\\") or not name.isprintable():
+        return False
+    name = name.replace("\\", "/")
+    is_absolute = name.startswith("/") or ":/" in name or "::" in name
+    return not is_absolute and ".." not in name.split("/")
+
+
+class Checksum(NamedTuple):
+    update: Callable[[memoryview, int], int]
+    """Takes further bytes and the value so far."""
+    value: int
+    initial: int = 0
+
+
+class View(NamedTuple):
+    """Where the elements lie among a piece's bytes, unless they fill it in C order."""
+
+    start: int
+    strides: Shape
+    """Like `start`, in bytes."""
+
+
+@dataclass(slots=True, eq=False)
+class Piece:
+    """A byte range that holds a tensor, or one box of it."""
+
+    source: Source
+    offset: int
+    size: int
+    shape: Shape
+    checksum: Checksum | None = None
+    """Of the whole range, as stored."""
+    origin: Shape = ()
+    """The box's corner within the tensor; empty for all zeros."""
+    view: View | None = None
+    decode: Callable[[memoryview], Array] | None = None
+    """Turns the whole range into a flat array of elements. Raises Malformed."""
+    self_checking: bool = False
+    """Whether `decode` compares a checksum."""
+    fixes: tuple[Callable[[Array], object], ...] = ()
+    """Applied in place to the elements once read, such as a byte swap."""
+    locate: Callable[[RandomAccessFile], "Piece"] | None = None
+    """For a range that is a file in itself: reads that file's index and finds the data in it."""
+
+
+@dataclass(slots=True, eq=False)
+class Record:
+    name: str
+    dtype: DType
+    shape: Shape
+    pieces: list[Piece]
+    unreadable: str = ""
+    """Why the tensor can be listed but not read."""
+
+    @property
+    def nbytes(self) -> int:
+        if self.dtype.held_as == "object":
+            return sum(piece.size for piece in self.pieces)
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+@dataclass(slots=True)
+class Index:
+    format: str
+    url: str
+    records: dict[str, Record]
+    metadata: dict[str, Any] = field(default_factory=dict)
+    skipped: dict[str, str] = field(default_factory=dict)
+    """What the file holds besides tensors and plain values: each name, and what it is."""
+    private: dict[str, str] = field(default_factory=dict)
+    """Metadata that tffs wrote for itself."""
+
+
+class Malformed(Exception):
+    """Bad bytes, found by code that does not know the file. `blame` makes it a DataLossError."""
+
+
+@contextmanager
+def blame(url: str, tensor: str | None = None) -> Iterator[None]:
+    try:
+        yield
+    except Malformed as error:
+        raise damaged(url, tensor, str(error)) from error.__cause__
+
+
+def damaged(url: str, tensor: str | None, cause: str) -> DataLossError:
+    return DataLossError(url, cause if tensor is None else f"tensor {quoted(tensor)}: {cause}")
+
+
+def compare_checksum(record: Record, piece: Piece, found: int) -> None:
+    if piece.checksum and found != piece.checksum.value:
+        raise damaged(
+            piece.source.url,
+            record.name,
+            f"checksum mismatch: its bytes give {found:08x} and the checkpoint recorded "
+            f"{piece.checksum.value:08x}, so they changed after it was saved",
+        )
+
+
+def missing_shard(url: str, tensor: str) -> NotFoundError:
+    return NotFoundError(url, f"this shard is missing; it should hold tensor {quoted(tensor)}")
+
+
+def count_elements(shape: object) -> int:
+    """The size of a shape that came from a file, which is checked."""
+    if not isinstance(shape, list | tuple) or len(shape) > MAX_RANK:
+        raise Malformed(f"its shape is not a list of at most {MAX_RANK} sizes")
+    count = bound = 1
+    for size in shape:
+        if type(size) is not int or size < 0:
+            raise Malformed("its shape has a size that is negative or not a whole number")
+        count *= size
+        bound *= size or 1  # numpy refuses these shapes even when they are empty.
+        if bound > MAX_TENSOR_BYTES:
+            raise Malformed("its shape overflows: the limit is 2**48 elements")
+    return count
+
+
+def c_strides(shape: Shape, itemsize: int) -> Shape:
+    strides = []
+    for size in reversed(shape):
+        strides.append(itemsize)
+        itemsize *= size
+    return tuple(reversed(strides))
+
+
+def read_index_file(file: RandomAccessFile, limit: int = MAX_INDEX_BYTES) -> bytes:
+    if file.size > limit:
+        raise Malformed(f"it has {file.size:,} bytes, and such a file may have at most {limit:,}")
+    return file.head(file.size)
+
+
+def swap_bytes(array: Array) -> None:
+    (array if array.dtype.kind == "c" else array.view(f"u{array.itemsize}")).byteswap(inplace=True)

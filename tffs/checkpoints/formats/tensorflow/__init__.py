@@ -1,0 +1,1 @@
+"""TensorFlow's bundles, V1 tables and state files."""

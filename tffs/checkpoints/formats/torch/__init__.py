@@ -1,0 +1,1 @@
+"""What torch.save and torch.distributed.checkpoint write, read as data."""

@@ -1,0 +1,135 @@
+"""Planning which bytes of a piece make which part of a result. No I/O."""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tffs.checkpoints.formats.index import Piece, Shape, View, c_strides
+
+Ranges = tuple[range, ...]
+"""The wanted positions along each axis. Steps are positive."""
+
+
+class Paste(NamedTuple):
+    """Copy a strided view of fetched bytes into the box `where` of the result."""
+
+    shape: Shape
+    view: View
+    where: tuple[slice, ...]
+
+
+class Part(NamedTuple):
+    piece: Piece
+    offset: int
+    size: int
+    target: int | Paste
+    """An offset in the result to receive the bytes at, or what to do with them in scratch."""
+    checked: bool
+    """Whether it is one of the parts that, in order, make up the piece's checksummed range."""
+
+
+class Limits(NamedTuple):
+    request: int
+    """About how many bytes to fetch into scratch at once."""
+    long_run: int
+    """A run of this many bytes is worth a request of its own."""
+
+
+class _Axis(NamedTuple):
+    stride: int
+    """Bytes between wanted elements in the piece."""
+    number: int
+    first: int
+    """Where the wanted elements begin in the result."""
+    length: int
+
+
+def plan_piece(piece: Piece, wanted: Ranges, itemsize: int, limits: Limits) -> list[Part]:
+    """The parts that bring the elements of `piece` that are among `wanted` into the result."""
+    start, strides = piece.view or View(0, c_strides(piece.shape, itemsize))
+    origin = piece.origin or (0,) * len(wanted)
+    axes = []
+    for number, positions in enumerate(wanted):
+        low, high = origin[number], origin[number] + piece.shape[number]
+        first = len(range(positions.start, low, positions.step))
+        inside = positions[first : len(range(positions.start, high, positions.step))]
+        if not inside:
+            return []
+        start += (inside.start - low) * strides[number]
+        stride = strides[number] * inside.step if len(inside) > 1 else 0
+        axes.append(_Axis(stride, number, first, len(inside)))
+
+    if piece.decode:
+        checked = piece.checksum is not None
+        return [Part(piece, piece.offset, piece.size, _paste(axes, start), checked)]
+
+    span = _span(axes, itemsize)
+    is_whole = span == piece.size and tuple(axis.length for axis in axes) == piece.shape
+    checked = is_whole and piece.checksum is not None
+    start += piece.offset
+    if not piece.fixes:
+        result_strides = c_strides(tuple(map(len, wanted)), itemsize)
+        run, outer = _longest_run(axes, result_strides, itemsize)
+        count = 1
+        for axis in outer:
+            count *= axis.length
+        if run >= limits.long_run or count <= max(span // limits.request, 1):
+            corner = sum(axis.first * result_strides[axis.number] for axis in axes)
+            return [
+                Part(piece, start + source, run, corner + target, checked)
+                for source, target in _run_offsets(outer, result_strides)
+            ]
+    return [
+        Part(piece, offset, _span(box, itemsize), _paste(box, 0), checked)
+        for offset, box in _cut(start, axes, itemsize, limits.request)
+    ]
+
+
+def _span(axes: list[_Axis], itemsize: int) -> int:
+    return itemsize + sum(axis.stride * (axis.length - 1) for axis in axes)
+
+
+def _paste(axes: list[_Axis], start: int) -> Paste:
+    return Paste(
+        tuple(axis.length for axis in axes),
+        View(start, tuple(axis.stride for axis in axes)),
+        tuple(slice(axis.first, axis.first + axis.length) for axis in axes),
+    )
+
+
+def _longest_run(axes: list[_Axis], result_strides: Shape, run: int) -> tuple[int, list[_Axis]]:
+    """The bytes that are adjacent in both piece and result, and the axes that repeat them."""
+    outer = [axis for axis in axes if axis.length > 1]
+    while outer and outer[-1].stride == run == result_strides[outer[-1].number]:
+        run *= outer.pop().length
+    return run, sorted(outer, reverse=True)
+
+
+def _run_offsets(outer: list[_Axis], result_strides: Shape) -> Iterator[tuple[int, int]]:
+    for position in itertools.product(*(range(axis.length) for axis in outer)):
+        steps = list(zip(position, outer, strict=True))
+        yield (
+            sum(step * axis.stride for step, axis in steps),
+            sum(step * result_strides[axis.number] for step, axis in steps),
+        )
+
+
+def _cut(
+    offset: int, axes: list[_Axis], itemsize: int, limit: int
+) -> Iterator[tuple[int, list[_Axis]]]:
+    """Boxes that span under twice `limit` each, in the order of their bytes."""
+    if _span(axes, itemsize) <= max(limit, itemsize):
+        yield offset, axes
+        return
+    widest = max(axes, key=lambda axis: (axis.length > 1, axis.stride))
+    # Rounding up keeps the boxes no more numerous than the requests for the whole range.
+    count = min(-(-limit // widest.stride), widest.length)
+    for skipped in range(0, widest.length, count):
+        length = min(count, widest.length - skipped)
+        box = list(axes)
+        box[widest.number] = widest._replace(first=widest.first + skipped, length=length)
+        start = offset + skipped * widest.stride
+        if length == 1 and _span(box, itemsize) > 2 * limit:
+            yield from _cut(start, box, itemsize, limit)
+        else:
+            yield start, box

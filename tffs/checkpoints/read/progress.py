@@ -1,0 +1,40 @@
+"""The `progress=` argument."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tffs.errors import InvalidArgumentError
+from tffs.runtime.random_access import Progress
+
+ProgressArgument = bool | Progress | None
+"""True for a bar on standard error, or a function to tell each further number of bytes done."""
+
+
+@contextmanager
+def reporting(progress: ProgressArgument, label: str, total: int) -> Iterator[Progress | None]:
+    if progress and progress is not True and not callable(progress):
+        raise InvalidArgumentError("", f"progress must be True or a function, not {progress!r}")
+    if progress is not True:
+        yield progress or None
+        return
+    from tqdm import tqdm
+
+    with tqdm(desc=label, total=total, unit="B", unit_scale=True) as bar:
+        yield bar.update
+
+
+class Meter:
+    """Reports fetched bytes as bytes of results, which differ for columns and compressed data."""
+
+    def __init__(self, report: Progress, to_report: int, to_fetch: int) -> None:
+        self._report, self._to_fetch, self._to_report = report, to_fetch, to_report
+        self._fetched = self._reported = 0
+        self._lock = threading.Lock()
+
+    def __call__(self, count: int) -> None:
+        with self._lock:
+            self._fetched += count
+            if step := self._fetched * self._to_report // self._to_fetch - self._reported:
+                self._reported += step
+                self._report(step)

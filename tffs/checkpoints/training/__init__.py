@@ -1,0 +1,1 @@
+"""Numbered steps of a training run, and the state in them."""

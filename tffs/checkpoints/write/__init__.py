@@ -1,0 +1,1 @@
+"""Preparing and publishing a save."""

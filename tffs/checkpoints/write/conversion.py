@@ -1,0 +1,76 @@
+"""Writing one checkpoint as another, a few tensors at a time."""
+
+import json
+from collections.abc import Generator, Sequence
+from contextlib import closing
+from typing import Any
+
+from tffs.checkpoints.arrays.supply import Outgoing, is_text
+from tffs.checkpoints.checkpoint import Checkpoint
+from tffs.checkpoints.formats.index import Record
+from tffs.checkpoints.formats.safetensors.header import PRIVATE_PREFIX
+from tffs.checkpoints.names import choose
+from tffs.checkpoints.read.jobs import Job, in_storage_order
+from tffs.checkpoints.read.pipeline import read_tensors
+from tffs.checkpoints.save import write
+from tffs.options import MIB
+from tffs.runtime.random_access import Progress
+
+_READ_MEMORY = 96 * MIB  # The upload's buffers come on top.
+
+
+class Streamed:
+    """Another checkpoint's tensors, read as they are written."""
+
+    is_in_memory, needs_copies = False, True
+
+    def __init__(self, url: str, records: Sequence[Record], progress: Progress | None) -> None:
+        self._url, self._progress = url, progress
+        self._records = {record.name: record for record in records}
+        self.tensors = [Outgoing(record.name, record.dtype, record.shape) for record in records]
+
+    def values(self, wanted: Sequence[Outgoing]) -> Generator[Any, None, None]:
+        jobs = [Job(self._records[tensor.name]) for tensor in wanted]
+        arrivals = read_tensors(
+            self._url, jobs, max_memory=_READ_MEMORY, progress=self._progress, as_bits=True
+        )
+        with closing(arrivals):
+            for _ in jobs:
+                yield next(arrivals)[1]
+
+
+def choose_records(
+    source: Checkpoint, format: str, names: Sequence[str] | None
+) -> tuple[list[Record], dict[str, str]]:
+    """The tensors that `format` can hold; and what is left out, with the reasons."""
+    jobs, left_out = [], dict(source._index.skipped if names is None else {})
+    for name in choose(source.url, source, names):
+        record = source._index.records[name]
+        if record.unreadable or not getattr(record.dtype, format):
+            left_out[name] = record.unreadable or f"{format} has no {record.dtype.name} type"
+        elif not is_text(name):
+            left_out[name] = "its name is not UTF-8"
+        else:
+            jobs.append(Job(record))
+    return [job.record for job in in_storage_order(jobs)], left_out
+
+
+def convert(
+    source: Checkpoint,
+    records: Sequence[Record],
+    url: str,
+    format: str,
+    max_shard_size: str | None,
+    progress: Progress,
+) -> None:
+    metadata = _as_text(source) if format == "safetensors" else {}
+    write(url, Streamed(source.url, records, progress), metadata, max_shard_size, format, None)
+
+
+def _as_text(source: Checkpoint) -> dict[str, str]:
+    metadata = {"format": "pt"} if source.format.startswith("torch") else {}
+    for key, value in source.metadata.items():
+        text = value if isinstance(value, str) else json.dumps(value, default=repr)
+        if is_text(key + text) and not key.startswith(PRIVATE_PREFIX):
+            metadata[key] = text
+    return metadata

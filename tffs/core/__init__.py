@@ -1,0 +1,1 @@
+"""The protocols, and the values and pure functions that every layer shares."""

@@ -1,0 +1,1 @@
+"""HTTP, TLS, proxies, retries, width and slow replies. It knows nothing of GCS."""

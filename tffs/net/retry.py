@@ -1,0 +1,77 @@
+"""The one retry policy."""
+
+import random
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from tffs.errors import DataLossError, StatusError
+from tffs.runtime import workers
+from tffs.runtime.counters import Counters
+
+_Result = TypeVar("_Result")
+
+_FIRST_PAUSE = 0.1
+_LONGEST_PAUSE = 4.0
+_SECONDS_BEFORE_CONTACT = 3.0
+_MOST_CORRUPTIONS = 4
+
+# Not the module's generator, which a training script seeds alike in every process.
+_jitter = random.SystemRandom()
+
+
+class Transient(Exception):
+    """A failure worth another attempt. `in_doubt`: the server may have acted all the same."""
+
+    def __init__(self, error: StatusError, *, in_doubt: bool) -> None:
+        super().__init__(error)
+        self.error, self.in_doubt = error, in_doubt
+
+
+class RetryPolicy:
+    def __init__(self, timeout: float, counters: Counters) -> None:
+        self.timeout, self.counters = timeout, counters
+        self.has_contact = False
+        """Until the endpoint has answered once, a failure is more likely a wrong setting."""
+
+    def run(self, attempt: Callable[[], _Result], timeout: float | None = None) -> _Result:
+        attempts = Attempts(self, timeout)
+        while True:
+            try:
+                return attempt()
+            except Transient as failure:
+                attempts.pause_after(failure)
+
+
+class Attempts:
+    """The failures of one operation so far."""
+
+    def __init__(self, policy: RetryPolicy, timeout: float | None = None) -> None:
+        self._policy = policy
+        self._timeout = policy.timeout if timeout is None else timeout
+        self._corruptions = 0
+        self.progressed()
+
+    def progressed(self) -> None:
+        """Start the clock again: a transfer that moves is never given up."""
+        self._since, self._failures = time.monotonic(), 0
+
+    def pause_after(self, failure: Transient, longest: float = _LONGEST_PAUSE) -> None:
+        """Back off with jitter, or raise the failure's own error if time is up."""
+        self._failures += 1
+        self._corruptions += isinstance(failure.error, DataLossError)
+        elapsed = time.monotonic() - self._since
+        unreachable = (
+            not self._policy.has_contact
+            and elapsed >= _SECONDS_BEFORE_CONTACT
+            and self._failures > 1
+        )
+        if unreachable or elapsed >= self._timeout or self._corruptions >= _MOST_CORRUPTIONS:
+            error = failure.error
+            cause = f"{error.strerror}; gave up after {self._failures} attempts in {elapsed:.0f} s"
+            if not self._policy.has_contact:
+                cause += ". Check the network, and endpoint_url or STORAGE_EMULATOR_HOST"
+            raise type(error)(error.filename, cause, error.errno) from failure.__cause__
+        self._policy.counters.add("retries")
+        pause = min(_FIRST_PAUSE * 2 ** min(self._failures - 1, 16), longest)
+        workers.sleep(min(pause * _jitter.uniform(0.5, 1), self._timeout - elapsed))

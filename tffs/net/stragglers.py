@@ -1,0 +1,90 @@
+"""Noticing a reply that runs far slower than its siblings, so that it can be asked for again."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tffs.options import KIB, MIB
+from tffs.runtime.fork import PerProcess
+
+_SMALLEST_WATCHED = MIB
+_GRACE_SECONDS = 0.12
+_BURST = 512 * KIB  # Bytes arrive in bursts, so each reply is credited with half of the next.
+_SLOWER_BY = 4
+_SIBLING_SECONDS = 2.0
+_FEWEST_SIBLINGS = 3
+# Replacements are rationed: on a link that is simply full, more requests would make it worse.
+_MOST_CREDIT = 8.0
+_CREDIT_PER_REPLY = 0.15
+
+
+class Straggling(Exception):
+    """Drop this reply, and ask for the rest on another connection."""
+
+
+class Watch:
+    """One reply's progress."""
+
+    def __init__(self, field: "Field", size: int) -> None:
+        self._field, self.size = field, size
+        self.began, self.received = time.monotonic(), 0
+
+    def rate(self, now: float) -> float:
+        return self.received / max(now - self.began, 1e-3)
+
+    def check(self) -> None:
+        now = time.monotonic()
+        elapsed, left = now - self.began, self.size - self.received
+        if elapsed < _GRACE_SECONDS or self.size < _SMALLEST_WATCHED:
+            return
+        rate = (self.received + _BURST) / elapsed
+        lags = rate * _SLOWER_BY < self._field.typical_rate(now)
+        if lags and left / rate > _GRACE_SECONDS and self._field.spend_credit():
+            raise Straggling
+
+
+class Field(PerProcess):
+    """The large replies that are under way or have just finished."""
+
+    def _reset(self) -> None:
+        self._lock = threading.Lock()
+        self._running: set[Watch] = set()
+        self._finished: deque[tuple[float, float]] = deque(maxlen=32)
+        self._credit = _MOST_CREDIT
+        self._typical = (0.0, 0.0)
+
+    @contextmanager
+    def watching(self, size: int) -> Iterator[Watch]:
+        watch = Watch(self, size)
+        if size < _SMALLEST_WATCHED:
+            yield watch
+            return
+        with self._lock:
+            self._running.add(watch)
+        try:
+            yield watch
+        finally:
+            with self._lock:
+                self._running.discard(watch)
+                if watch.received == size:
+                    now = time.monotonic()
+                    self._finished.append((now, watch.rate(now)))
+                    self._credit = min(self._credit + _CREDIT_PER_REPLY, _MOST_CREDIT)
+
+    def typical_rate(self, now: float) -> float:
+        """The median rate, or 0 if there are too few siblings to tell."""
+        if now - self._typical[0] > 0.02:
+            with self._lock:
+                rates = [w.rate(now) for w in self._running if now - w.began > _GRACE_SECONDS]
+                rates += [rate for at, rate in self._finished if now - at < _SIBLING_SECONDS]
+            enough = len(rates) >= _FEWEST_SIBLINGS
+            self._typical = (now, sorted(rates)[len(rates) // 2] if enough else 0.0)
+        return self._typical[1]
+
+    def spend_credit(self) -> bool:
+        with self._lock:
+            affordable = self._credit >= 1
+            self._credit -= affordable
+            return affordable

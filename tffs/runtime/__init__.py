@@ -1,0 +1,1 @@
+"""Workers, the memory budget, counters and forks; the read primitive."""
