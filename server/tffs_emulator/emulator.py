@@ -37,7 +37,8 @@ class Emulator:
         scheme: "http", "https", or "both" for HTTPS on `port` and HTTP on `port_http`.
         data: A folder whose subfolders are loaded as buckets.
         filesystem_root: A folder that keeps everything across restarts. Without it nothing is kept.
-        profile: The network to imitate: "loopback", "cloud" or "stragglers".
+        profile: The network to imitate: "loopback", "cloud", "stragglers", "wide", "far",
+            "trickle" or "thin".
         strict_limits: Answer 429 to a second write to one name within a second.
         token: A bearer token that every request must carry.
         md5: Whether uploads get an MD5 that nobody asked to have checked. It is most of their cost.

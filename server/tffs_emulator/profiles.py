@@ -7,6 +7,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 _MB = 1_000_000
+_LARGE_BURST = 1 << 20
+_SMALL_BURST = 64 << 10
+_UNPACED_STEP = 16 << 20
 _STRAGGLER_SLOWDOWN = 20
 _OVERSLEEP_CREDIT = 0.005
 
@@ -17,12 +20,17 @@ class Profile:
     stream_rate: float = 0.0  # bytes a second for one transfer; 0 is unlimited
     link_rate: float = 0.0  # bytes a second for all transfers in one direction
     straggler_share: float = 0.0
+    burst: int = _LARGE_BURST  # a download's bytes arrive this many at a time
 
 
 PROFILES = {
     "loopback": Profile(),
     "cloud": Profile(0.030, 100 * _MB, 1250 * _MB),
     "stragglers": Profile(0.030, 100 * _MB, 1250 * _MB, 0.05),
+    "wide": Profile(0.030, 10 * _MB, 1250 * _MB),
+    "far": Profile(0.150, 25 * _MB, 1250 * _MB),
+    "trickle": Profile(0.030, 10 * _MB, 300 * _MB, burst=_SMALL_BURST),
+    "thin": Profile(0.100, 12 * _MB, 12 * _MB, burst=_SMALL_BURST),
 }
 
 
@@ -42,16 +50,17 @@ class _Schedule:
 class Throttle:
     """Holds one transfer to its own rate and to its share of the link."""
 
-    def __init__(self, rate: float, link: _Schedule, link_rate: float) -> None:
+    def __init__(self, rate: float, link: _Schedule, profile: Profile) -> None:
         self.rate = rate
+        self.step = profile.burst if rate else _UNPACED_STEP  # bytes to move at a time
         self._own = _Schedule()
         self._link = link
-        self._link_rate = link_rate
+        self._link_rate = profile.link_rate
 
-    @property
-    def step(self) -> int:
-        """How many bytes to move at a time: about 10 ms' worth."""
-        return max(1, int(self.rate / 100)) if self.rate else 16 << 20
+    def slow_to(self, rate: float) -> None:
+        """Crawl from here on, in steps of 10 ms so that the connection is never silent."""
+        self.rate = rate
+        self.step = max(1, int(rate / 100))
 
     async def admit(self, size: int) -> None:
         due = max(self._own.book(size, self.rate), self._link.book(size, self._link_rate))
@@ -79,4 +88,4 @@ class Network:
         rate = profile.stream_rate
         if profile.straggler_share and self._random.random() < profile.straggler_share:
             rate /= _STRAGGLER_SLOWDOWN
-        return Throttle(rate, self._links[direction], profile.link_rate)
+        return Throttle(rate, self._links[direction], profile)

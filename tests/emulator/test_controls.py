@@ -81,6 +81,18 @@ def test_streams_share_the_link(monkeypatch):
     assert clock.now - start == pytest.approx(1, abs=0.01)
 
 
+@pytest.mark.parametrize(
+    "name, streams, burst",
+    [("wide", 125, MIB), ("far", 50, MIB), ("trickle", 30, 65536), ("thin", 1, 65536)],
+)
+def test_each_profile_takes_its_own_width_to_fill(monkeypatch, name, streams, burst):
+    clock, network = Clock(monkeypatch), profiles.Network(name)
+    throttle, start = network.throttle("out"), clock.now
+    asyncio.run(throttle.admit(int(network.profile.link_rate)))
+    assert clock.now - start == pytest.approx(streams, abs=0.01)
+    assert throttle.step == burst
+
+
 def test_one_transfer_in_twenty_straggles():
     network = profiles.Network("stragglers")
     rates = [network.throttle("out").rate for _ in range(2000)]

@@ -63,7 +63,7 @@ async def over_network(request: Request, chunks: Chunks) -> Chunks:
                 chunk = flipped(chunk, fault.after - span.start)
             elif fault.kind == "slow":
                 await throttle.admit(fault.after - span.start)
-                throttle.rate = fault.rate
+                throttle.slow_to(fault.rate)
                 span = range(fault.after, span.stop)
             else:
                 raise Hangup(stall=fault.kind == "stall")

@@ -108,7 +108,7 @@ class _Transfer:
                 if fault.kind == "corrupt":
                     chunk = flipped(chunk, 0)
                 elif fault.kind == "slow":
-                    self._throttle.rate = fault.rate
+                    self._throttle.slow_to(fault.rate)
                 else:
                     raise Hangup(stall=fault.kind == "stall")
             await self._write(chunk)
