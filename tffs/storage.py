@@ -1,13 +1,13 @@
-"""The state that everything with the same options shares in a process."""
+"""The table from scheme to backend, and what everything with the same options shares."""
 
-import threading
-from collections.abc import Iterable, Mapping
-from typing import Any
-
-from cachetools import LRUCache
+import time
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import fields
+from typing import Any, cast
 
 from tffs.backends.gcs.backend import GcsBackend
 from tffs.backends.posix.backend import PosixBackend
+from tffs.backends.read_only import make_read_only
 from tffs.cache.blocks import BlockCache
 from tffs.core import paths
 from tffs.core.backend import Backend
@@ -15,11 +15,29 @@ from tffs.core.stat import Stat
 from tffs.options import Options, read_options
 from tffs.runtime.budget import MemoryBudget
 from tffs.runtime.counters import Counters
-from tffs.runtime.fork import PerProcess
+
+StorageOptions = Mapping[str, Any] | Options | None
+"""What a `storage_options` argument takes."""
+
+_MOST_STORAGES = 64  # Each new credentials object makes a new one.
+
+_BACKENDS: dict[str, Callable[["Storage"], Backend]] = {
+    paths.LOCAL: lambda _: PosixBackend(),
+    "gs": lambda it: GcsBackend(it.options, it.counters, it.budget, it.blocks.remove_file),
+}
+
+
+def register_backend(scheme: str, build: Callable[["Storage"], Backend]) -> None:
+    """Serve URLs of the form `scheme://bucket/name`. Each storage builds its own backend."""
+    _BACKENDS[scheme] = build
+    paths.own_schemes.add(scheme)
 
 
 class Storage:
-    """Chooses the backend for a URL, and owns the pools, caches and counters behind it."""
+    """Chooses the backend for a URL, and owns the caches and counters that backends share.
+
+    Nothing in this module takes a lock, so a signal handler may enter it at any moment.
+    """
 
     def __init__(self, options: Options, foreign_options: Mapping[str, Any] | None = None) -> None:
         self.options = options
@@ -31,53 +49,84 @@ class Storage:
             options.cache_max_staleness,
             self.counters,
         )
-        self.posix = PosixBackend()
-        self.gcs = GcsBackend(options, self.counters, self.budget, self.blocks.remove_file)
+        self.last_wanted = time.monotonic()
+        self._backends: dict[str, Backend] = {}
         self._foreign_options = foreign_options or {}
 
-    def backend(self, url: str) -> Backend:
-        if paths.is_local(url):
-            return self.posix
-        if paths.is_gcs(url):
-            return self.gcs
-        from tffs.backends.foreign import ForeignBackend  # It imports fsspec, which is slow.
+    @property
+    def posix(self) -> PosixBackend:
+        return cast(PosixBackend, self.backend("/"))
 
-        return ForeignBackend(self._foreign_options)
+    @property
+    def gcs(self) -> GcsBackend:
+        return cast(GcsBackend, self.backend(paths.GCS))
+
+    def backend(self, url: str) -> Backend:
+        """Built on first use, so that one backend's bad settings cannot break another."""
+        scheme = paths.scheme_of(url)
+        if found := self._backends.get(scheme):
+            return found
+        if scheme not in _BACKENDS:
+            from tffs.backends.foreign import ForeignBackend  # It imports fsspec, which is slow.
+
+            return ForeignBackend(self._foreign_options)
+        built = _BACKENDS[scheme](self)
+        if getattr(self.options, "read_only", False):
+            make_read_only(built)
+        return self._backends.setdefault(scheme, built)
 
     def file_concurrency(self, files: Iterable[Stat | str]) -> int:
-        """How many files to stat, list or delete at once: only a network has waits to overlap."""
-        remote = any(paths.is_gcs(it if isinstance(it, str) else it.url) for it in files)
-        return 2 * self.options.concurrency if remote else 1
+        """How many of these files to stat, list or delete at once."""
+        urls = (it if isinstance(it, str) else it.url for it in files)
+        return max((self.backend(url).file_concurrency for url in urls), default=1)
+
+    def invalidate_all(self) -> None:
+        """Forget cached stats and listings. Blocks stay, since they are keyed by version."""
+        for backend in self._backends.copy().values():
+            backend.invalidate_all()
 
     def stats(self) -> dict[str, int]:
-        return self.counters.snapshot() | {"cache_bytes": self.blocks.size}
+        found = self.counters.snapshot() | {"cache_bytes": self.blocks.size}
+        for backend in self._backends.copy().values():
+            found.update(backend.gauges())
+        return found
+
+    def close(self) -> None:
+        """Release idle connections. Others may share this storage, so it stays usable."""
+        for backend in self._backends.copy().values():
+            backend.close()
 
 
-class _Registry(PerProcess):
+class _Registry:
     def __init__(self) -> None:
-        # Bounded, since each new credentials object makes a new key.
-        self._storages: LRUCache[Options, Storage] = LRUCache(64)
-        super().__init__()
-
-    def _reset(self) -> None:
-        self._lock = threading.Lock()
+        self._storages: dict[Options, Storage] = {}
 
     def get(self, options: Options) -> Storage:
-        with self._lock:
-            if options not in self._storages:
-                self._storages[options] = Storage(options)
-            return self._storages[options]
+        storages = self._storages
+        storage = storages.get(options) or storages.setdefault(options, Storage(options))
+        storage.last_wanted = time.monotonic()
+        if len(storages) > _MOST_STORAGES:
+            stalest = min(list(storages.values()), key=lambda it: it.last_wanted)
+            if storages.pop(stalest.options, None):
+                stalest.close()
+        return storage
 
 
 _registry = _Registry()
 
 
 def storage_for(options: Options) -> Storage:
+    """The storage for exactly these options, with nothing taken from the environment."""
     return _registry.get(options)
 
 
-def get_storage(storage_options: Mapping[str, Any] | None = None, url: str = "/") -> Storage:
-    """The storage for these options. If `url` is another filesystem's, they are meant for it."""
-    if paths.is_local(url) or paths.is_gcs(url):
+def get_storage(storage_options: StorageOptions = None, url: str = "/") -> Storage:
+    """The storage for these options. With another filesystem's `url`, a mapping is meant for it."""
+    if isinstance(storage_options, Options):
+        # A setting left at its default yields to the environment, as one left out of a dict does.
+        given = ((it, getattr(storage_options, it.name)) for it in fields(Options))
+        changed = {it.name: value for it, value in given if value != it.default}
+        return storage_for(read_options(changed))
+    if paths.is_own(url):
         return storage_for(read_options(storage_options))
     return Storage(read_options(None), storage_options)

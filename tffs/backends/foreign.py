@@ -4,12 +4,13 @@ import itertools
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import Any
 
 import fsspec
 
 from tffs import errors
 from tffs.core import paths
+from tffs.core.backend import Backend
 from tffs.core.ranges import Request
 from tffs.core.stat import Stat
 from tffs.core.statuses import from_os_error
@@ -81,7 +82,7 @@ class _ForeignFile(RandomAccessFile):
         return itertools.repeat(16 * MIB)
 
 
-class ForeignBackend:
+class ForeignBackend(Backend):
     def __init__(self, options: Mapping[str, Any]) -> None:
         self._options = options
 
@@ -115,13 +116,3 @@ class ForeignBackend:
             raise errors.IsDirectoryError(url)
         with _as_status(url):
             return _ForeignFile(stat, *self._locate(url))
-
-    def has_grown(self, old: Stat, new: Stat) -> bool:
-        return new.size >= old.size
-
-    def _refuse(self, *arguments: Any, **_: Any) -> NoReturn:
-        url = getattr(arguments[0], "url", str(arguments[0]))
-        raise errors.UnimplementedError(url, "tffs writes only to gs:// URLs and local paths")
-
-    open_writable = open_appendable = create_dir = create_dirs = ensure_parent = _refuse
-    touch = delete_file = delete_moved = delete_dir = copy = rename = concatenate = _refuse

@@ -3,9 +3,11 @@
 import os
 import re
 
-from tffs.errors import InvalidArgumentError, UnimplementedError
+from tffs.errors import InvalidArgumentError, IsDirectoryError, UnimplementedError
 
 GCS = "gs://"
+LOCAL = "file"
+"""The scheme of an absolute path."""
 TEMPORARY_PREFIX = ".tffs-tmp-"
 
 PathArgument = str | bytes | os.PathLike[str] | os.PathLike[bytes]
@@ -15,6 +17,9 @@ _MISTYPED_SCHEME = re.compile(r"(gs|gcs|tffs):/(?!/)", re.IGNORECASE)
 _BUCKET = re.compile(r"[a-z0-9][a-z0-9._-]{0,221}")
 _TEMPORARY = re.compile(re.escape(TEMPORARY_PREFIX) + "[0-9a-f]{32}")
 _MAX_KEY_BYTES = 1024
+
+own_schemes = {LOCAL, "gs"}
+"""The schemes that have a backend of their own. `storage.register_backend` adds to them."""
 
 
 def text_of(url: PathArgument) -> str:
@@ -38,7 +43,7 @@ def resolve(url: PathArgument) -> str:
         )
     found = _SCHEME.match(text)
     if not found:
-        return _absolute(text)
+        return _absolute(_expand_home(text))
     scheme, rest = found[0].removesuffix("://").lower(), text[found.end() :]
     if scheme == "file":
         if not rest.removeprefix("localhost").startswith("/"):
@@ -48,17 +53,40 @@ def resolve(url: PathArgument) -> str:
         return _absolute(rest)
     if scheme in ("gs", "gcs", "tffs"):
         return check_gcs(GCS + rest.rstrip("/"), shown=text)
+    if scheme in own_schemes:
+        return f"{scheme}://{rest.rstrip('/')}"
     return text if text.endswith("://") else text.removesuffix("/")
 
 
 def resolve_own(url: PathArgument) -> str:
     """As `resolve`, for the calls that take no other filesystem's URL."""
     resolved = resolve(url)
-    if not (is_local(resolved) or is_gcs(resolved)):
+    if not is_own(resolved):
         raise UnimplementedError(
             resolved, "expected a local path, or a gs://, tffs:// or file:// URL"
         )
     return resolved
+
+
+def names_folder(given: PathArgument) -> bool:
+    """Whether a user's path is spelt as only a folder can be. Ask before `resolve` drops that."""
+    text = text_of(given)
+    return text.endswith("/") or (text.endswith("/.") and not _SCHEME.match(text))
+
+
+def resolve_file(given: PathArgument) -> str:
+    """As `resolve_own`, for a call that reads, writes or deletes one file."""
+    resolved = resolve_own(given)
+    if names_folder(given):
+        raise IsDirectoryError(text_of(given), "a name that ends in a slash is a folder")
+    return resolved
+
+
+def _expand_home(path: str) -> str:
+    expanded = os.path.expanduser(path)
+    if expanded.partition("/")[0] == "~":
+        raise InvalidArgumentError(path, "there is no home folder for ~ to stand for; set HOME")
+    return expanded
 
 
 def _absolute(path: str) -> str:
@@ -69,7 +97,7 @@ def _absolute(path: str) -> str:
 
 def check_gcs(url: str, shown: str = "") -> str:
     """Return `url` if GCS allows its bucket and object name."""
-    bucket, key = split_gcs(url)
+    bucket, key = split(url)
     if problem := _bucket_problem(bucket) or _key_problem(key):
         shown = shown or url
         raise InvalidArgumentError(shown if shown.isprintable() else ascii(shown), problem)
@@ -98,6 +126,15 @@ def _key_problem(key: str) -> str:
     return ""
 
 
+def scheme_of(url: str) -> str:
+    return LOCAL if url.startswith("/") else url.partition("://")[0]
+
+
+def is_own(url: str) -> bool:
+    """False for a URL that is left to another fsspec filesystem."""
+    return scheme_of(url) in own_schemes
+
+
 def is_local(url: str) -> bool:
     return url.startswith("/")
 
@@ -106,10 +143,13 @@ def is_gcs(url: str) -> bool:
     return url.startswith(GCS)
 
 
-def split_gcs(url: str) -> tuple[str, str]:
+def split(url: str) -> tuple[str, str]:
     """The bucket and the object name, which is empty for the bucket itself."""
-    bucket, _, key = url[len(GCS) :].partition("/")
+    bucket, _, key = url.partition("://")[2].partition("/")
     return bucket, key
+
+
+split_gcs = split
 
 
 def join(folder: str, name: str) -> str:
@@ -122,10 +162,10 @@ def join(folder: str, name: str) -> str:
 def parent(url: str) -> str:
     """The folder that holds `url`. A bucket and the local root are their own parents."""
     head, chain = _split_chain(url)
-    if is_local(head):
+    if head.startswith("/"):
         return head.rpartition("/")[0] or "/"
     scheme, separator, rest = head.partition("://")
-    if "/" not in rest and is_gcs(url):
+    if "/" not in rest and is_own(url):
         return url
     return f"{scheme}{separator}{rest.rpartition('/')[0]}{chain}"
 
@@ -136,7 +176,7 @@ def basename(url: str) -> str:
 
 def _split_chain(url: str) -> tuple[str, str]:
     """Split `zip://member::gs://archive` after the path that names the file."""
-    if is_local(url) or is_gcs(url) or (at := url.find("::", url.find("://"))) < 0:
+    if is_own(url) or (at := url.find("::", url.find("://"))) < 0:
         return url, ""
     return url[:at], url[at:]
 

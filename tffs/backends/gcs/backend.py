@@ -1,11 +1,12 @@
 """Google Cloud Storage as a backend."""
 
 import errno
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from typing import Any
 
 from tffs import errors
-from tffs.backends.gcs import buckets, folders, resources
+from tffs.backends.gcs import buckets, folders, resources, signed_urls
 from tffs.backends.gcs.api import Api, object_path, quoted_name
 from tffs.backends.gcs.append.queue import AppendQueues
 from tffs.backends.gcs.ledger import ledger_of
@@ -16,7 +17,7 @@ from tffs.backends.gcs.upload.file import GcsWritableFile
 from tffs.backends.gcs.upload.parts import Parts
 from tffs.cache.expiring_lru import ExpiringLRUCache
 from tffs.core import paths
-from tffs.core.backend import ABSENT, WritableFile, WriteOptions
+from tffs.core.backend import ABSENT, Backend, WritableFile, WriteOptions
 from tffs.core.stat import Stat
 from tffs.net.retry import Attempts, Transient
 from tffs.options import Options
@@ -25,7 +26,9 @@ from tffs.runtime.counters import Counters
 from tffs.runtime.workers import run_each
 
 
-class GcsBackend:
+class GcsBackend(Backend):
+    is_remote = True
+
     def __init__(
         self,
         options: Options,
@@ -34,6 +37,7 @@ class GcsBackend:
         on_change: Callable[[str], None],
     ) -> None:
         self.api = Api(options, counters)
+        self.file_concurrency = 2 * options.concurrency
         self._on_change = on_change
         self._mutations = Mutations(self.api, self.invalidate)
         self._downloads = Downloads(self.api)
@@ -55,6 +59,52 @@ class GcsBackend:
     def invalidate_all(self) -> None:
         self._stats.clear()
         self._listings.clear()
+
+    def gauges(self) -> Mapping[str, int]:
+        return getattr(self.api, "gauges", dict)()
+
+    def close(self) -> None:
+        getattr(self.api, "close", dict)()
+
+    def check_name(self, url: str) -> None:
+        paths.check_gcs(url)
+
+    def can_concatenate(self, sources: Sequence[str], target: str) -> bool:
+        bucket = f"{paths.GCS}{paths.split(target)[0]}/"
+        return all(source.startswith(bucket) for source in sources)
+
+    def public_fields(self, stat: Stat) -> dict[str, Any]:
+        return resources.public_fields(stat.details)
+
+    def created(self, stat: Stat) -> float:
+        return resources.timestamp(stat.details.get("timeCreated"))
+
+    def list_buckets(self) -> Sequence[Stat]:
+        return buckets.list_buckets(self.api)
+
+    def create_bucket(self, url: str, fields: Mapping[str, Any] | None = None) -> None:
+        buckets.create_bucket(self.api, url, **fields or {})
+
+    def sign(self, url: str, seconds: float, **options: Any) -> str:
+        return signed_urls.sign(self.api, url, seconds, **options)
+
+    def download_url(self, url: str, version: str | None = None) -> str:
+        generation = f"&generation={version}" if version else ""
+        return f"{self.api.endpoint}/download{object_path(url)}?alt=media{generation}"
+
+    def stat_folder(self, url: str) -> Stat:
+        if found := folders.stat_folder(self.api, url):
+            return found
+        if not self.is_bucket(url) and self.api.stat(url):
+            raise errors.NotDirectoryError(url)
+        raise errors.NotFoundError(url)
+
+    def with_checksum(self, stat: Stat) -> Stat:
+        if stat.crc32c is None and not stat.is_dir:
+            now = self.api.stat(stat.url)
+            if now and now.version == stat.version:
+                return now
+        return stat
 
     def stat(self, url: str) -> Stat:
         return self._stats.lookup_or_compute(url, lambda: self._stat(url))
@@ -88,12 +138,12 @@ class GcsBackend:
                     if other.stat.version == file.stat.version:
                         file.held = other.held | file.held
                 return file
-        stat = known or self._stats.lookup_or_compute(url, lambda: self._stat_object(url))
+        stat = known or self._stats.lookup_or_compute(url, lambda: self.stat_file(url))
         if stat.is_dir:
             raise errors.IsDirectoryError(url)
         return GcsRandomAccessFile(self._downloads, stat)
 
-    def _stat_object(self, url: str) -> Stat:
+    def stat_file(self, url: str) -> Stat:
         if found := self.api.stat(url):
             return found
         raise errors.NotFoundError(url)
@@ -114,7 +164,7 @@ class GcsBackend:
     def touch(self, url: str) -> None:
         self.patch(url, {"metadata": {}})
 
-    def create_dir(self, url: str) -> None:
+    def create_dir(self, url: str, mode: int = 0o777) -> None:
         """A bucket is never created here."""
         if not self._create_marker(url) or not paths.split_gcs(url)[1]:
             raise errors.AlreadyExistsError(url)
@@ -129,8 +179,6 @@ class GcsBackend:
         """False if the folder exists; AlreadyExistsError if a file does."""
         if folders.stat_folder(self.api, url):
             return False
-        if not paths.split_gcs(url)[1]:
-            raise errors.NotFoundError(url, "no such bucket")
         if self.api.stat(url):
             raise errors.AlreadyExistsError(url)
         try:
@@ -209,19 +257,19 @@ class GcsBackend:
             try:
                 return action(source)
             except (FileNotFoundError, FileExistsError, errors.FailedPreconditionError):
-                now = self._stat_object(source.url)
+                now = self.stat_file(source.url)
                 if now.version == source.version:
                     raise
             busy = errors.AbortedError(source.url, "it keeps changing")
             attempts.pause_after(Transient(busy, in_doubt=False), longest=0)
             source = now
 
-    def patch(self, url: str, document: resources.Resource) -> Stat:
+    def patch(self, url: str, fields: Mapping[str, Any]) -> Stat:
         """Change an object's metadata, and never that of one which has replaced it."""
-        query = {"ifGenerationMatch": self._stat_object(url).version}
+        query = {"ifGenerationMatch": self.stat_file(url).version}
         try:
             reply = self.api.retry.run(
-                lambda: self.api.call(url, "PATCH", object_path(url), query, document=document)
+                lambda: self.api.call(url, "PATCH", object_path(url), query, document=dict(fields))
             )
         finally:
             self.invalidate(url)

@@ -1,6 +1,7 @@
 """Calls on buckets, which no work on objects depends on."""
 
 import errno
+from typing import Any
 
 from tffs import errors
 from tffs.backends.gcs.api import Api, bucket_path
@@ -15,8 +16,9 @@ def list_buckets(api: Api) -> list[Stat]:
     return [Stat(paths.GCS + item["name"], is_dir=True, details=item) for item in buckets]
 
 
-def create_bucket(api: Api, url: str, location: str | None = None) -> None:
+def create_bucket(api: Api, url: str, location: str | None = None, **fields: Any) -> None:
     document = {"name": paths.split_gcs(url)[0]} | ({"location": location} if location else {})
+    document |= fields
     query = {"project": api.project(url)}
     in_doubt = False
 

@@ -4,6 +4,7 @@ import errno
 import os
 import stat
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from tffs.backends.posix import descriptors
 from tffs.backends.posix.appender import PosixAppendableFile
@@ -11,13 +12,25 @@ from tffs.backends.posix.reader import PosixRandomAccessFile
 from tffs.backends.posix.stats import describe
 from tffs.backends.posix.writer import PosixWritableFile
 from tffs.core import paths
-from tffs.core.backend import ABSENT, WritableFile, WriteOptions, version_mismatch
+from tffs.core.backend import ABSENT, Backend, WritableFile, WriteOptions, version_mismatch
 from tffs.core.stat import Stat
 from tffs.core.statuses import os_errors
 from tffs.errors import AbortedError, InvalidArgumentError, IsDirectoryError, NotDirectoryError
 
 
-class PosixBackend:
+class PosixBackend(Backend):
+    def local_path(self, url: str) -> str:
+        return url
+
+    def has_real_folders(self, url: str) -> bool:
+        return True
+
+    def public_fields(self, stat: Stat) -> dict[str, Any]:
+        return {**stat.details, "islink": stat.is_link}
+
+    def created(self, stat: Stat) -> float:
+        return float(stat.details["created"])
+
     def stat(self, url: str) -> Stat:
         with os_errors(url):
             found = os.lstat(url)
@@ -95,9 +108,9 @@ class PosixBackend:
         with os_errors(url):
             os.utime(url)
 
-    def create_dir(self, url: str) -> None:
+    def create_dir(self, url: str, mode: int = 0o777) -> None:
         with os_errors(url):
-            os.mkdir(url)
+            os.mkdir(url, mode)
 
     def create_dirs(self, url: str) -> None:
         with os_errors(url):
@@ -174,6 +187,19 @@ class PosixBackend:
             if error.errno != errno.EXDEV or (source.is_dir and not source.is_link):
                 raise
             self._move_across_mounts(source, target, overwrite)
+
+    def rename_folder(self, source: str, target: str) -> bool:
+        if paths.scheme_of(target) != paths.LOCAL or os.path.lexists(target):
+            return False
+        folder = self.stat_folder(source)
+        self.ensure_parent(target)
+        try:
+            self.rename(folder, target, overwrite=False)
+        except OSError as error:
+            if error.errno not in (errno.EXDEV, errno.EEXIST, errno.ENOTEMPTY):
+                raise
+            return False
+        return True
 
     def _move_across_mounts(self, source: Stat, target: str, overwrite: bool) -> None:
         if source.is_link:
