@@ -11,13 +11,16 @@ from tffs.options import Options
 if TYPE_CHECKING:
     from tffs import gfile
     from tffs.checkpoints.arrays.tensor import Tensor
+    from tffs.checkpoints.checkpoint import Checkpoint, Entry
     from tffs.checkpoints.load import load, open_checkpoint
     from tffs.checkpoints.save import save
     from tffs.checkpoints.training.manager import CheckpointManager
     from tffs.filesystem.gcs_only import register
 
 __all__ = [
+    "Checkpoint",
     "CheckpointManager",
+    "Entry",
     "Options",
     "Tensor",
     "errors",
@@ -32,6 +35,8 @@ __all__ = [
 
 
 _HOMES = {
+    "Checkpoint": "tffs.checkpoints.checkpoint",
+    "Entry": "tffs.checkpoints.checkpoint",
     "CheckpointManager": "tffs.checkpoints.training.manager",
     "Tensor": "tffs.checkpoints.arrays.tensor",
     "load": "tffs.checkpoints.load",

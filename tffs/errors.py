@@ -52,10 +52,26 @@ class Code(IntEnum):
 
 
 class StatusError(OSError):
-    """A failure with a `code`. `filename` is the URL and `strerror` the cause."""
+    """A failure with a `code`. `filename` is the URL and `strerror` the cause.
+
+    Attributes:
+        code: The canonical status.
+        http_status: The status of the server's reply, or None if no reply caused the error.
+        reason: The server's own word for the cause, such as `conditionNotMet`, or "".
+
+    Example:
+        ```python
+        try:
+            tffs.open("gs://bucket/missing")
+        except tffs.errors.StatusError as error:
+            assert error.code == tffs.errors.Code.NOT_FOUND
+        ```
+    """
 
     code: ClassVar[Code] = Code.UNKNOWN
     _default_errno: ClassVar[int] = _errno.EIO
+    http_status: int | None = None
+    reason: str = ""
 
     def __init__(self, url: str, cause: str = "", errno: int | None = None) -> None:
         number = self._default_errno if errno is None else errno
@@ -72,50 +88,74 @@ class StatusError(OSError):
 
 
 class CancelledError(StatusError):
+    """The call was cancelled."""
+
     code, _default_errno = Code.CANCELLED, _errno.ECANCELED
 
 
 class UnknownError(StatusError):
+    """A failure that fits no other code."""
+
     code = Code.UNKNOWN
 
 
 class InvalidArgumentError(StatusError, ValueError):
+    """A malformed URL, name or option, or a file that is not a checkpoint."""
+
     code, _default_errno = Code.INVALID_ARGUMENT, _errno.EINVAL
 
 
 class DeadlineExceededError(StatusError, TimeoutError):
+    """Retries ran out on a silent server."""
+
     code, _default_errno = Code.DEADLINE_EXCEEDED, _errno.ETIMEDOUT
 
 
 class NotFoundError(StatusError, FileNotFoundError):
+    """No such file, bucket or shard."""
+
     code, _default_errno = Code.NOT_FOUND, _errno.ENOENT
 
 
 class AlreadyExistsError(StatusError, FileExistsError):
+    """The name is taken, and the call was not to replace it."""
+
     code, _default_errno = Code.ALREADY_EXISTS, _errno.EEXIST
 
 
 class PermissionDeniedError(StatusError, PermissionError):
+    """The caller lacks a permission, or a policy forbids the call."""
+
     code, _default_errno = Code.PERMISSION_DENIED, _errno.EACCES
 
 
 class ResourceExhaustedError(StatusError):
+    """A full disk, or tensors that do not fit in memory."""
+
     code, _default_errno = Code.RESOURCE_EXHAUSTED, _errno.ENOSPC
 
 
 class FailedPreconditionError(StatusError):
+    """A condition failed, or the file is not in a state that allows the call."""
+
     code, _default_errno = Code.FAILED_PRECONDITION, _errno.EBUSY
 
 
 class IsDirectoryError(FailedPreconditionError, IsADirectoryError):
+    """A file was wanted, and the name is a folder."""
+
     _default_errno = _errno.EISDIR
 
 
 class NotDirectoryError(FailedPreconditionError, NotADirectoryError):
+    """A folder was wanted, and the name is a file."""
+
     _default_errno = _errno.ENOTDIR
 
 
 class AbortedError(StatusError):
+    """The file was replaced or deleted meanwhile. Start again from opening it."""
+
     code, _default_errno = Code.ABORTED, _errno.ESTALE
 
 
@@ -129,20 +169,30 @@ class OutOfRangeError(StatusError, EOFError):
 
 
 class UnimplementedError(StatusError, NotImplementedError):
+    """Something that tffs or the backend cannot do."""
+
     code, _default_errno = Code.UNIMPLEMENTED, _errno.ENOTSUP
 
 
 class InternalError(StatusError):
+    """The server broke the protocol."""
+
     code = Code.INTERNAL
 
 
 class UnavailableError(StatusError, ConnectionError):
+    """Retries ran out on an outage or on refusals."""
+
     code, _default_errno = Code.UNAVAILABLE, _errno.EAGAIN
 
 
 class DataLossError(StatusError):
+    """A checksum mismatch, or a file that is truncated, damaged or past a limit."""
+
     code = Code.DATA_LOSS
 
 
 class UnauthenticatedError(StatusError, PermissionError):
+    """There are no usable credentials."""
+
     code, _default_errno = Code.UNAUTHENTICATED, _errno.EACCES

@@ -26,21 +26,66 @@ _LIMITS: dict[str, tuple[bool, float, float]] = {
     "cache_max_staleness": (False, 0, _YEAR),
     "stat_cache_max_age": (False, 0, _YEAR),
     "stat_cache_max_entries": (True, 0, 10**9),
+    "disk_cache_max_size": (True, 0, 1024 * _TIB),
 }
-# TensorFlow's variable: (option, unit).
+# Variable: (option, unit). Those named GCS_ are TensorFlow's.
 _NUMERIC_VARIABLES = {
     "GCS_READ_CACHE_BLOCK_SIZE_MB": ("cache_block_size", MIB),
     "GCS_READ_CACHE_MAX_SIZE_MB": ("cache_max_size", MIB),
     "GCS_READ_CACHE_MAX_STALENESS": ("cache_max_staleness", 1),
     "GCS_STAT_CACHE_MAX_AGE": ("stat_cache_max_age", 1),
     "GCS_STAT_CACHE_MAX_ENTRIES": ("stat_cache_max_entries", 1),
+    "TFFS_DISK_CACHE_MAX_SIZE": ("disk_cache_max_size", 1),
 }
-VARIABLES = (*_NUMERIC_VARIABLES, "GCS_APPEND_MODE", "STORAGE_EMULATOR_HOST")
+VARIABLES = (
+    *_NUMERIC_VARIABLES,
+    "GCS_APPEND_MODE",
+    "STORAGE_EMULATOR_HOST",
+    "TFFS_DISK_CACHE_DIR",
+    "TFFS_FAST_TLS",
+)
 
 
 @dataclass(frozen=True, slots=True)
 class Options:
-    """The settings that `storage_options` and the filesystem take; see docs/configuration.md."""
+    """The settings that `storage_options` and the filesystem take.
+
+    Everything in a process that has equal options shares connections, caches and counters. As
+    `storage_options`, a field left at its default still yields to its environment variable.
+
+    Attributes:
+        endpoint_url: Another server than Google's, such as the emulator.
+        token: "anon", "cloud", a key file or its content, google-auth credentials or an access
+            token. None finds the default credentials.
+        project: For listing and creating buckets, and for requester pays.
+        requester_pays: True bills `project`; a name bills that project.
+        retry_timeout: Seconds to keep retrying without progress.
+        idle_timeout: Seconds of silence after which a transfer is dropped and retried.
+        concurrency: The most connections in use at once. None follows the network.
+        buffer_memory: Bytes for read-ahead and upload buffers, shared by all open files.
+        append_mode: "compose" sends only the new bytes, and "reupload" the whole object.
+        append_close_waits: With False, closing an appended file is like `flush()`.
+        append_keeps_generations: Leave what an append replaces to versioning or soft delete.
+        cache_block_size: Bytes in a block of the block cache. 0 turns it off.
+        cache_max_size: The block cache's bytes. 0 turns it off.
+        cache_max_staleness: Seconds after which a file's blocks are dropped. 0 is never.
+        stat_cache_max_age: Seconds for which a stat or listing is reused. 0 turns that off.
+        stat_cache_max_entries: The stat cache's entries. 0 is no limit.
+        read_only: Refuse every change to a bucket.
+        fast_tls: Decrypt many TLS records in one call, where this Python allows it.
+        disk_cache_dir: A folder in which this machine's processes share downloaded checkpoints.
+        disk_cache_max_size: The disk cache's bytes.
+
+    Raises:
+        InvalidArgumentError: A value is of the wrong type or out of range.
+
+    Example:
+        ```python
+        patient = tffs.Options(retry_timeout=600)
+        with tffs.open("gs://bucket/a", "wb", storage_options=patient) as file:
+            file.write(b"data")
+        ```
+    """
 
     endpoint_url: str | None = None
     token: Any = field(default=None, repr=False)
@@ -58,12 +103,16 @@ class Options:
     cache_max_staleness: float = 0.0
     stat_cache_max_age: float = 0.0
     stat_cache_max_entries: int = 1024
+    read_only: bool = False
+    fast_tls: bool = True
+    disk_cache_dir: str | None = None
+    disk_cache_max_size: int = 100 * 1024 * MIB
 
     def __post_init__(self) -> None:
         for name in _LIMITS:
             _check_number(name, name, getattr(self, name))
         _check_append_mode("append_mode", self.append_mode)
-        for name in ("append_close_waits", "append_keeps_generations"):
+        for name in ("append_close_waits", "append_keeps_generations", "read_only", "fast_tls"):
             if not isinstance(getattr(self, name), bool):
                 raise InvalidArgumentError(name, "must be True or False")
         if not isinstance(self.project, str | None):
@@ -72,6 +121,10 @@ class Options:
             raise InvalidArgumentError("requester_pays", "must be True, False or a project's name")
         if self.endpoint_url is not None:
             object.__setattr__(self, "endpoint_url", _endpoint("endpoint_url", self.endpoint_url))
+        if (folder := self.disk_cache_dir) is not None:
+            if not (isinstance(folder, str | os.PathLike) and folder) or "://" in str(folder):
+                raise InvalidArgumentError("disk_cache_dir", "must be a local folder's path")
+            object.__setattr__(self, "disk_cache_dir", os.path.abspath(os.path.expanduser(folder)))
         # Options are a dictionary key, so the token must be hashable.
         if isinstance(self.token, Mapping):
             object.__setattr__(self, "token", json.dumps(dict(self.token), sort_keys=True))
@@ -83,11 +136,25 @@ class Options:
             )
 
 
+def _restore(options: Options, values: list[Any]) -> None:
+    """A pickle holds the values in order, and an older one lacks the newer options."""
+    Options.__init__(options, *values)
+
+
+# Not in the class, where Python 3.11.0 to 3.11.3 would replace it.
+Options.__setstate__ = _restore  # type: ignore[attr-defined]
+
 OPTION_NAMES = tuple(option.name for option in fields(Options))
+StorageOptions = Options | Mapping[str, Any] | None
 
 
-def read_options(given: Mapping[str, Any] | None) -> Options:
+def read_options(given: StorageOptions) -> Options:
     """The user's options over the environment's. None stands for an option left out."""
+    if isinstance(given, Options):
+        values = ((option, getattr(given, option.name)) for option in fields(given))
+        given = {option.name: value for option, value in values if value != option.default}
+    if not isinstance(given, Mapping | None):
+        raise InvalidArgumentError("storage_options", "must be a dict or a tffs.Options")
     for name in given or {}:
         if name not in OPTION_NAMES:
             near = difflib.get_close_matches(str(name), OPTION_NAMES, 1)
@@ -119,6 +186,12 @@ def _from_environment() -> dict[str, Any]:
             _check_number(f"{variable}={text}", name, found[name])
     if mode := os.environ.get("GCS_APPEND_MODE", "").strip().lower():
         found["append_mode"] = _check_append_mode("GCS_APPEND_MODE", mode)
+    if folder := os.environ.get("TFFS_DISK_CACHE_DIR"):
+        found["disk_cache_dir"] = folder
+    if switch := os.environ.get("TFFS_FAST_TLS", "").strip().lower():
+        if switch not in ("0", "1", "false", "true"):
+            raise InvalidArgumentError("TFFS_FAST_TLS", f"must be 0 or 1, not {switch!r}")
+        found["fast_tls"] = switch in ("1", "true")
     if (host := os.environ.get("STORAGE_EMULATOR_HOST", "").strip()) not in ("", "default"):
         found |= {"endpoint_url": _endpoint("STORAGE_EMULATOR_HOST", host), "token": "anon"}
     return found

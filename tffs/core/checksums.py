@@ -1,5 +1,7 @@
 """CRC32C, and joining the checksums of adjacent pieces."""
 
+import binascii
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
@@ -19,6 +21,32 @@ def crc32c(data: "ReadableBuffer", initial: int = 0) -> int:
 def combine(first: int, second: int, second_size: int) -> int:
     """The checksum of two pieces laid end to end, from the checksum of each."""
     return _multiply(first, _shift(second_size)) ^ second
+
+
+def checksum_of(pieces: "Iterable[ReadableBuffer]") -> int:
+    checksum = 0
+    for piece in pieces:
+        checksum = crc32c(piece, checksum)
+    return checksum
+
+
+def joined(pieces: Iterable[tuple[int | None, int]]) -> int | None:
+    """The checksum of the whole, from each piece's checksum and size. Unknown if any one is."""
+    whole = 0
+    for checksum, size in pieces:
+        if checksum is None:
+            return None
+        whole = combine(whole, checksum, size)
+    return whole
+
+
+def encode(checksum: int) -> str:
+    """As GCS spells it."""
+    return binascii.b2a_base64(checksum.to_bytes(4, "big"), newline=False).decode()
+
+
+def decode(text: str | None) -> int | None:
+    return int.from_bytes(binascii.a2b_base64(text), "big") if text else None
 
 
 def _multiply(left: int, right: int) -> int:

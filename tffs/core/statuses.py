@@ -51,10 +51,12 @@ def from_os_error(url: str, error: OSError) -> StatusError:
     return kind(url, error.strerror or str(error), error.errno)
 
 
-def from_http_status(url: str, status: int, message: str) -> StatusError:
+def from_http_status(url: str, status: int, message: str, reason: str = "") -> StatusError:
     by_class = {4: errors.InvalidArgumentError, 5: errors.InternalError}
     kind = _BY_HTTP_STATUS.get(status) or by_class.get(status // 100, errors.UnknownError)
-    return kind(url, f"{message} (HTTP {status})")
+    error = kind(url, f"{message} (HTTP {status})")
+    error.http_status, error.reason = status, reason
+    return error
 
 
 @contextmanager

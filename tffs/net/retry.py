@@ -1,5 +1,6 @@
 """The one retry policy."""
 
+import copy
 import random
 import time
 from collections.abc import Callable
@@ -71,7 +72,9 @@ class Attempts:
             cause = f"{error.strerror}; gave up after {self._failures} attempts in {elapsed:.0f} s"
             if not self._policy.has_contact:
                 cause += ". Check the network, and endpoint_url or STORAGE_EMULATOR_HOST"
-            raise type(error)(error.filename, cause, error.errno) from failure.__cause__
+            final = copy.copy(error)
+            final.strerror = cause
+            raise final from failure.__cause__
         self._policy.counters.add("retries")
         pause = min(_FIRST_PAUSE * 2 ** min(self._failures - 1, 16), longest)
         workers.sleep(min(pause * _jitter.uniform(0.5, 1), self._timeout - elapsed))

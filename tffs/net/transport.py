@@ -100,6 +100,10 @@ class Transport(PerProcess):
         self._lock, self._context_lock = threading.Lock(), threading.Lock()
         self._context: ssl.SSLContext | None = None
 
+    def close(self) -> None:
+        while connection := self._take_idle():
+            connection.close()
+
     def exchange(
         self,
         url: str,

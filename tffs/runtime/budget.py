@@ -1,11 +1,11 @@
-"""The memory that read-ahead and upload buffers share."""
+"""Accounting for memory: what read-ahead, upload buffers, append backlogs and loads may hold."""
 
-import threading
 from typing import Protocol
-from weakref import WeakSet
+from weakref import ref
 
+from tffs.runtime.counters import Tally
 from tffs.runtime.fork import PerProcess
-from tffs.runtime.workers import TICK, check_cancelled
+from tffs.runtime.workers import Bell
 
 
 class Member(Protocol):
@@ -15,62 +15,65 @@ class Member(Protocol):
 
 
 class MemoryBudget(PerProcess):
-    """Counts reserved bytes. Only callers' threads wait here, never a pool's workers."""
+    """Counts reserved bytes, without a lock. Only callers wait here, never a transfer's workers."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         super().__init__()
 
     def _reset(self) -> None:
-        self._changed = threading.Condition()
-        self.used = 0
-        self._draining = 0
-        self._members: WeakSet[Member] = WeakSet()
+        self._released = Bell()
+        self._used, self._draining = Tally(), Tally()
+        self._members: set[ref[Member]] = set()
+
+    @property
+    def used(self) -> int:
+        return self._used.value
 
     def join(self, member: Member) -> int:
         """Count `member` among those that share the budget, and return their number."""
-        with self._changed:
-            self._members.add(member)
-            return len(self._members)
+        self._members.add(ref(member, self._members.discard))
+        return len(self._members)
 
     def leave(self, member: Member) -> None:
-        with self._changed:
-            self._members.discard(member)
+        self._members.discard(ref(member))
 
     def shrink_members(self, size: int) -> None:
-        with self._changed:
-            members = list(self._members)
-        for member in members:
-            member.shrink(size)
+        for reference in self._members.copy():
+            if member := reference():
+                member.shrink(size)
 
     def try_reserve(self, size: int, *, share: float = 1.0) -> bool:
         """Reserve `size` bytes if that keeps use within `share` of the capacity."""
-        with self._changed:
-            fits = self.used + size <= self.capacity * share
-            if fits:
-                self.used += size
-            return fits
+        self._used.add(size)
+        fits = self.used <= self.capacity * share
+        if not fits:
+            self._used.add(-size)
+        return fits
 
-    def reserve(self, size: int) -> bool:
+    def reserve(self, size: int, *, share: float = 1.0) -> bool:
         """Reserve `size` bytes, waiting while uploads under way will free some.
 
         Bytes held by idle files may never come back, so then it overdraws and returns False.
         """
-        with self._changed:
-            while self.used + size > self.capacity and self._draining > self.capacity // 8:
-                check_cancelled()
-                self._changed.wait(TICK)
-            self.used += size
-            return self.used <= self.capacity
+        limit = self.capacity * share
+
+        def may_go_on() -> bool:
+            return self.used + size <= limit or self._draining.value <= limit // 8
+
+        while not self.try_reserve(size, share=share):
+            if self._draining.value <= limit // 8:
+                self._used.add(size)
+                return False
+            self._released.wait_until(may_go_on)
+        return True
 
     def promise_release(self, size: int) -> None:
         """Mark reserved bytes as ones that workers will release without any caller's help."""
-        with self._changed:
-            self._draining += size
+        self._draining.add(size)
 
     def release(self, size: int, *, promised: bool = False) -> None:
-        with self._changed:
-            self.used -= size
-            if promised:
-                self._draining -= size
-            self._changed.notify_all()
+        self._used.add(-size)
+        if promised:
+            self._draining.add(-size)
+        self._released.ring()

@@ -3,6 +3,7 @@
 import threading
 
 from tffs.runtime.fork import PerProcess
+from tffs.runtime.signals import on_main_thread
 
 _NAMES = (
     "requests",
@@ -17,15 +18,31 @@ _NAMES = (
 )
 
 
+class Tally:
+    """A sum that any thread may add to. The main thread has its own term, and so takes no lock."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()  # A finalizer may add while its thread is adding.
+        self._main = self._others = 0
+
+    def add(self, amount: int) -> None:
+        if on_main_thread():
+            self._main += amount
+        else:
+            with self._lock:
+                self._others += amount
+
+    @property
+    def value(self) -> int:
+        return self._main + self._others
+
+
 class Counters(PerProcess):
     def _reset(self) -> None:
-        self._lock = threading.Lock()
-        self._totals = dict.fromkeys(_NAMES, 0)
+        self._totals = {name: Tally() for name in _NAMES}
 
     def add(self, name: str, amount: int = 1) -> None:
-        with self._lock:
-            self._totals[name] += amount
+        self._totals[name].add(amount)
 
     def snapshot(self) -> dict[str, int]:
-        with self._lock:
-            return dict(self._totals)
+        return {name: total.value for name, total in self._totals.items()}

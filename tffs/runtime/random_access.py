@@ -54,11 +54,15 @@ class RandomAccessFile(ABC):
     def close(self) -> None:  # noqa: B027
         """Release what the file holds open."""
 
-    def memory_map(self) -> memoryview:
-        """The whole file, read-only. Only a local file is mapped and not copied."""
+    def memory_map(self, *, private: bool = False) -> memoryview:
+        """The whole file: read-only, or with `private` writable in this process alone.
+
+        Only a local file is mapped and not copied.
+        """
         if not self.size:
             raise InvalidArgumentError(self.url, "an empty file cannot be mapped")
-        return memoryview(self.read(0, self.size))
+        content = self.read(0, self.size)
+        return memoryview(bytearray(content) if private else content)
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         """Fill `buffer`. Past the end, deliver the bytes there are and raise OutOfRangeError."""
@@ -176,6 +180,7 @@ def start_reads(
     coverage: Coverage | None = None,
     progress: Progress | None = None,
     part_size: int | None = None,
+    in_order: bool = False,
 ) -> Batch:
     """Begin filling the buffers. They are the workers' until the batch is waited for or cancelled.
 

@@ -1,7 +1,8 @@
 """Worker threads whose work can be cancelled.
 
 `concurrent.futures` does not serve: it cannot stop a running task, refuses work once the
-interpreter has begun to exit, and holds that exit up.
+interpreter has begun to exit, and takes locks on the caller's thread. Here a caller only ever
+appends to a queue or waits on one of its own, so a signal may interrupt it anywhere.
 """
 
 import _thread
@@ -10,9 +11,11 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 from typing import Self, TypeVar
 
-from tffs.errors import CancelledError
+from tffs.errors import CancelledError, FailedPreconditionError
 from tffs.runtime.fork import PerProcess
 
 TICK = 0.05
@@ -27,12 +30,13 @@ class _Current(threading.local):
     batch: "Batch | None" = None
 
 
-_current = _Current()
+current = _Current()
+"""The batch that this thread is working for."""
 
 
 def check_cancelled() -> None:
     """Raise if this thread works for a batch that was cancelled, or that has failed."""
-    batch = _current.batch
+    batch = current.batch
     while batch is not None:
         if batch.stopped:
             raise CancelledError("", "the operation was cancelled")
@@ -46,6 +50,49 @@ def sleep(seconds: float) -> None:
         time.sleep(min(left, TICK))
 
 
+def start_thread(task: Task) -> None:
+    """Run `task` on a daemon thread, or on this one if no other can be started."""
+    try:
+        # Thread.start() waits for the thread to run: 10 ms each beside a busy Python thread.
+        _thread.start_new_thread(_run_thread, (task,))
+    except RuntimeError:
+        task()
+
+
+def _run_thread(task: Task) -> None:
+    try:
+        task()
+    finally:
+        # Logging registers this thread with `threading`, which before 3.13 never forgets it.
+        vars(threading)["_active"].pop(_thread.get_ident(), None)
+
+
+class Bell:
+    """A condition variable without a lock: change the state, then `ring`."""
+
+    def __init__(self) -> None:
+        self._listeners: list[SimpleQueue[None]] = []
+
+    def ring(self) -> None:
+        for listener in self._listeners.copy():
+            listener.put(None)
+
+    def wait_until(
+        self, condition: Callable[[], object], each_tick: Task = check_cancelled
+    ) -> None:
+        if condition():
+            return
+        listener: SimpleQueue[None] = SimpleQueue()
+        self._listeners.append(listener)
+        try:
+            while not condition():
+                each_tick()
+                with suppress(Empty):
+                    listener.get(timeout=TICK)
+        finally:
+            self._listeners.remove(listener)
+
+
 class Pool(PerProcess):
     """Up to `size` daemon threads, which live only while there is work."""
 
@@ -54,30 +101,30 @@ class Pool(PerProcess):
         super().__init__()
 
     def _reset(self) -> None:
-        self._lock = threading.Lock()
-        self._queue: deque[Batch] = deque()
+        self._queue: deque[Task] = deque()
         self._workers = 0
+        self._lock = threading.Lock()  # Among the workers only.
 
-    def _schedule(self, batch: "Batch") -> None:
-        with self._lock:
-            self._queue.append(batch)
-            if self._workers >= self.size:
-                return
-            self._workers += 1
-        try:
-            # Thread.start() waits for the thread to run: 10 ms each beside a busy Python thread.
-            _thread.start_new_thread(self._work, ())
-        except RuntimeError:  # The interpreter is exiting, and starts no more threads.
-            self._work()
+    def schedule(self, task: Task) -> None:
+        self._queue.append(task)
+        if self._workers + len(self._queue) <= self.size + 1:
+            start_thread(self._work)
+
+    def revive(self) -> None:
+        if self._queue and self._workers < self.size:
+            start_thread(self._work)
 
     def _work(self) -> None:
-        while True:
+        while self._queue:
             with self._lock:
-                if not self._queue:
-                    self._workers -= 1
+                if self._workers >= self.size:
                     return
-                batch = self._queue.popleft()
-            batch._run_next(self)
+                self._workers += 1
+            with suppress(IndexError):
+                while True:
+                    self._queue.popleft()()
+            with self._lock:
+                self._workers -= 1
 
 
 class Batch:
@@ -87,74 +134,98 @@ class Batch:
     """
 
     def __init__(self) -> None:
-        self.parent = _current.batch
+        self.parent = current.batch
         self.stopped = False
-        self.error: BaseException | None = None
+        self._errors: list[BaseException] = []
         self._pid = os.getpid()
-        self._changed = threading.Condition()
-        self._waiting: dict[Pool, deque[Task]] = {}
-        self._running = 0
+        self._bell = Bell()
+        self.revivers: dict[Task, None] = {}
+        """Called during a long wait, in case a signal kept a worker from being started."""
+        self._waiting: dict[object, Task | None] = {}
+        self._running: set[object] = set()
 
-    def submit(self, pool: Pool, task: Task) -> None:
-        with self._changed:
-            if self.stopped:
-                return
-            self._waiting.setdefault(pool, deque()).append(task)
-        pool._schedule(self)
+    @property
+    def error(self) -> BaseException | None:
+        return self._errors[0] if self._errors else None
 
-    def _run_next(self, pool: Pool) -> None:
-        with self._changed:
-            if not self._waiting.get(pool):
-                return
-            task = self._waiting[pool].popleft()
-            self._running += 1
-        outer, _current.batch = _current.batch, self
-        try:
-            task()
-        except BaseException as error:
-            self.stop(error)
-        finally:
-            _current.batch = outer
-            del task  # It may hold the caller's buffers.
-            with self._changed:
-                self._running -= 1
-                if self.done:
-                    self._changed.notify_all()
+    def submit(self, pool: Pool | None, task: Task) -> None:
+        """Without a pool, the task gets a thread of its own."""
+
+        def run() -> None:
+            outer, current.batch = current.batch, self
+            try:
+                if self.enter(ticket) and (work := self._waiting.pop(ticket, None)):
+                    work()
+            except BaseException as error:
+                self.stop(error)
+            finally:
+                current.batch, work = outer, None
+                self.leave(ticket)
+
+        ticket = self.expect(task)
+        if pool:
+            self.revivers[pool.revive] = None
+            pool.schedule(run)
+        else:
+            start_thread(run)
+
+    def expect(self, work: Task | None = None) -> object:
+        """A ticket that keeps the batch from being done, until `forget` or a stop."""
+        self._waiting[ticket := object()] = work
+        return ticket
+
+    def forget(self, ticket: object) -> None:
+        self._waiting.pop(ticket, None)
+
+    def enter(self, runner: object) -> bool:
+        """Count `runner` as running until it leaves. If False, it must touch nothing."""
+        # In this order, `cancel` either sees the runner or the runner sees the stop.
+        self._running.add(runner)
+        return not self.stopped
+
+    def leave(self, runner: object) -> None:
+        self._running.discard(runner)
+        if self.done:
+            self._bell.ring()
 
     def stop(self, error: BaseException) -> None:
-        with self._changed:
-            if not self.stopped:
-                self.stopped, self.error = True, error
-                self._waiting.clear()
+        if not self.stopped:
+            self._errors.append(error)
+            self.stopped = True
+        self._waiting.clear()  # Tasks may hold the caller's buffers.
 
     @property
     def done(self) -> bool:
-        return not self._running and not any(self._waiting.values())
+        return (self.stopped or not self._waiting) and not self._running
 
     def wait(self) -> None:
         """Block until every task has ended, and raise the first failure."""
+        began = time.monotonic()
+
+        def each_tick() -> None:
+            check_cancelled()
+            if self._pid != os.getpid():
+                raise FailedPreconditionError("", "this transfer belongs to the parent process")
+            if time.monotonic() - began > TICK:
+                for revive in self.revivers.copy():
+                    revive()
+
         try:
-            with self._changed:
-                while not self.done:
-                    check_cancelled()
-                    self._changed.wait(TICK)
+            self._bell.wait_until(lambda: self.done, each_tick)
         except BaseException:
             self.cancel()
             raise
-        if self.error is not None:
-            raise self.error
+        if self._errors:
+            raise self._errors[0]
 
     def abandon(self) -> None:
         """Stop the tasks without waiting for them. Only for tasks that own their buffers."""
-        if self._pid == os.getpid() and not self.done:
+        if not self.done:
             self.stop(CancelledError("", "the operation was cancelled"))
 
     def cancel(self) -> None:
         self.abandon()
-        if self._pid == os.getpid():
-            with self._changed:
-                while not self.done:
-                    self._changed.wait(TICK)
+        self._bell.wait_until(lambda: self.done or self._pid != os.getpid(), lambda: None)
 
     def __enter__(self) -> Self:
         return self
@@ -185,9 +256,8 @@ def run_each(
                 return
             results[index] = function(item)
 
-    pool = Pool(min(limit, len(work)))
     with Batch() as batch:
-        for _ in range(pool.size):
-            batch.submit(pool, drain)
+        for _ in range(min(limit, len(work))):
+            batch.submit(None, drain)
         batch.wait()
     return [results[index] for index in range(len(work))]

@@ -5,6 +5,7 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from typing import Any
 from urllib.parse import quote, urlencode, urlsplit
@@ -39,6 +40,13 @@ class Api:
         self._transport = Transport(self.endpoint, counters)
         self._prefix = urlsplit(self.endpoint).path
         self._last_date = (0.0, "", 0.0)
+
+    def close(self) -> None:
+        """Close the idle connections. Later calls open new ones."""
+        self._transport.close()
+
+    def gauges(self) -> dict[str, int]:
+        return {"streams": self.options.concurrency}
 
     def project(self, url: str) -> str:
         project = self.options.project or os.environ.get("GOOGLE_CLOUD_PROJECT")
@@ -79,9 +87,9 @@ class Api:
                 return reply
             self._last_date = (sent_at, reply.headers.get("Date", ""), time.time())
             with reply:
-                message = _error_message(reply, authorization)
+                message, reason = _complaint(reply, authorization)
             if reply.status != 401 or renewed or not self.authorizer.renew(url, authorization):
-                raise _failure(url, method, reply.status, message)
+                raise _failure(url, method, reply.status, message, reason)
             renewed = True
 
     def call(
@@ -163,29 +171,35 @@ def quoted_name(url: str) -> str:
     return quote(name, safe="")
 
 
-def _error_message(reply: Reply, authorization: Mapping[str, str]) -> str:
+def _complaint(reply: Reply, authorization: Mapping[str, str]) -> tuple[str, str]:
+    """The message of a refusal, made safe to print, and its reason."""
     try:
         text = reply.read().decode(errors="replace")
     except Transient:  # The status has arrived, and it decides.
         text = ""
+    reason = ""
     try:
-        text = str(json.loads(text)["error"]["message"])
+        document = json.loads(text)["error"]
+        text = str(document["message"])
+        with suppress(LookupError, TypeError):
+            reason = str(document["errors"][0]["reason"])
     except (ValueError, KeyError, TypeError):
         text = re.sub(r"<[^<>]*>", " ", text[:4096])
     # Servers and proxies may quote the request, and an upload's id is as good as a token.
     if token := authorization.get("authorization", "").removeprefix("Bearer "):
         text = text.replace(token, "<token>")
     text = " ".join(_UPLOAD_ID.sub("upload_id=<id>", text).split())
-    return "".join(c for c in text[:500] if c.isprintable()) or "the server refused the request"
+    message = "".join(c for c in text[:500] if c.isprintable())
+    return message or "the server refused the request", reason
 
 
-def _failure(url: str, method: str, status: int, message: str) -> Exception:
+def _failure(url: str, method: str, status: int, message: str, reason: str) -> Exception:
     if status == 400 and method != "GET" and _CHECKSUM_COMPLAINT.search(message):
         corrupted = errors.DataLossError(url, f"the upload was corrupted in transit: {message}")
         return Transient(corrupted, in_doubt=False)
     if status == 401:
         message += "; check token= or GOOGLE_APPLICATION_CREDENTIALS"
-    error = from_http_status(url, status, message)
+    error = from_http_status(url, status, message, reason)
     if status in (408, 429) or (status >= 500 and status != 501):
         return Transient(error, in_doubt=status != 429)
     return error
