@@ -4,12 +4,14 @@ import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import groupby
 
 from tffs.core import paths
-from tffs.core.stat import Stat
+from tffs.core.stat import PinnedStat, Stat
 from tffs.errors import InvalidArgumentError, IsDirectoryError
 from tffs.operations import patterns
-from tffs.operations.search import stat_entry
+from tffs.operations.operands import Operand, as_operand, passing_over_missing
+from tffs.operations.search import stat_operand
 from tffs.runtime.workers import run_each
 from tffs.storage import Storage
 
@@ -18,23 +20,32 @@ class NotAFileError(IsDirectoryError, ValueError):
     """Also the ValueError that fsspec's local filesystem raises."""
 
 
-def delete_tree(storage: Storage, url: str) -> None:
+def delete_tree(storage: Storage, given: str | Operand) -> None:
     """Delete a file, or a folder and all below it. A link is unlinked; a bucket is emptied."""
-    delete_entries(storage, tree_of(storage, stat_entry(storage, url)))
+    delete_entries(storage, tree_of(storage, stat_operand(storage, as_operand(given))))
 
 
 def delete_matches(
-    storage: Storage, urls: Sequence[str], *, recursive: bool, maxdepth: int | None = None
+    storage: Storage,
+    given: Sequence[str | Operand],
+    *,
+    recursive: bool,
+    maxdepth: int | None = None,
+    skip_missing: bool = False,
 ) -> set[Stat]:
     """Delete paths and patterns. Nothing goes if one of them is missing or needs `recursive`."""
 
-    def doomed(url: str) -> list[Stat]:
-        entries, matched = patterns.match(storage, url, maxdepth)
+    def doomed(operand: Operand) -> list[Stat]:
+        with passing_over_missing(skip_missing):
+            return below(operand, *patterns.match(storage, operand, maxdepth))
+        return []
+
+    def below(operand: Operand, entries: list[Stat], matched: bool) -> list[Stat]:
         folders = [entry for entry in entries if entry.is_dir and not entry.is_link]
         others = [entry for entry in entries if entry.is_link or not entry.is_dir]
         if not recursive:
             if folders and not matched:
-                raise NotAFileError(url, "it is a folder; delete it recursively")
+                raise NotAFileError(operand.url, "it is a folder; delete it recursively")
             return others
         if maxdepth is not None:
             return others + patterns.with_contents(storage, folders, maxdepth, matched=matched)
@@ -42,7 +53,8 @@ def delete_matches(
         trees = run_each(partial(tree_of, storage), patterns.outermost(entries), limit)
         return [entry for tree in trees for entry in tree]
 
-    found = run_each(doomed, urls, storage.file_concurrency(urls))
+    operands = [as_operand(each) for each in given]
+    found = run_each(doomed, operands, storage.file_concurrency(it.url for it in operands))
     deleted = {entry for entries in found for entry in entries}
     delete_entries(storage, deleted)
     return deleted
@@ -65,20 +77,29 @@ def delete_entries(storage: Storage, entries: Iterable[Stat]) -> None:
         (folders if entry.is_dir and not entry.is_link else files).append(entry)
 
     def delete_file(entry: Stat) -> None:
+        backend = storage.backend(entry.url)
         with suppress(FileNotFoundError):
-            storage.backend(entry.url).delete_file(entry.url, entry)
+            if isinstance(entry, PinnedStat):
+                backend.delete_version(entry.url, entry.version)
+            else:
+                backend.delete_file(entry.url, entry)
 
     run_each(delete_file, files, storage.file_concurrency(files))
     delete_folders(storage, folders)
 
 
 def delete_folders(storage: Storage, folders: Iterable[Stat]) -> None:
-    deepest_first = sorted(folders, key=lambda folder: folder.url, reverse=True)
-    run_each(
-        lambda folder: storage.backend(folder.url).delete_dir(folder.url, folder),
-        deepest_first,
-        storage.file_concurrency(deepest_first),
-    )
+    """One depth at a time, since a real folder goes only after those in it."""
+
+    def depth(folder: Stat) -> int:
+        return folder.url.count("/")
+
+    def delete_folder(folder: Stat) -> None:
+        storage.backend(folder.url).delete_dir(folder.url, folder)
+
+    for _, group in groupby(sorted(folders, key=depth, reverse=True), depth):
+        level = list(group)
+        run_each(delete_folder, level, storage.file_concurrency(level))
 
 
 def find_garbage(storage: Storage, url: str, min_age: float) -> list[Stat]:

@@ -1,39 +1,84 @@
 """Copying, moving and joining single files, within a backend or across two."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import closing
+import io
+import os
+import stat
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing, suppress
 from dataclasses import replace
 
-from tffs.core import paths
-from tffs.core.backend import ABSENT, WriteOptions
+from tffs.core.backend import ABSENT, WriteOptions, version_mismatch
+from tffs.core.checksums import crc32c
 from tffs.core.stat import Stat
 from tffs.core.statuses import os_errors
-from tffs.errors import InvalidArgumentError, IsDirectoryError
+from tffs.errors import AbortedError, InvalidArgumentError, IsDirectoryError
 from tffs.files.readable import RemoteFile
+from tffs.operations.operands import Operand, as_operand
+from tffs.operations.search import stat_operand
 from tffs.options import MIB
 from tffs.runtime.random_access import Progress
 from tffs.runtime.workers import check_cancelled, run_each
 from tffs.storage import Storage
 
+SMALL_FILE = 2 * MIB
+"""Up to this size, a file is read in one piece."""
+
 _LOCAL_PIECE = 4 * MIB
 _PLAIN = WriteOptions()
 
 
-def is_streamed(source: Stat, target: str) -> bool:
+def is_streamed(storage: Storage, source: Stat, target: str) -> bool:
     """Whether a copy's bytes pass through this process."""
-    return paths.is_local(source.url) != paths.is_local(target)
+    return not storage.backend(target).can_copy(source.url, target)
 
 
-def pieces(storage: Storage, source: Stat) -> Iterator[bytes | memoryview]:
-    """A file's bytes in order, verified before the last. Each piece is good until the next."""
-    if paths.is_local(source.url):
-        with os_errors(source.url), open(source.url, "rb", buffering=0) as stream:
-            while data := stream.read(_LOCAL_PIECE):
-                yield data
-    else:
-        file = storage.backend(source.url).open_random_access(source.url, known=source)
-        with RemoteFile(storage, file) as reader:
-            yield from reader.pieces()
+def pieces(storage: Storage, source: Stat) -> Generator[bytes | memoryview, None, None]:
+    """A file's bytes in order, each piece good until the next.
+
+    If they were not all of one state of the file, it raises in place of ending.
+    """
+    backend = storage.backend(source.url)
+    if path := backend.local_path(source.url):
+        with os_errors(source.url), open(path, "rb", buffering=0) as stream:
+            yield from _local_pieces(source.url, stream)
+        return
+    with backend.open_random_access(source.url, known=backend.with_checksum(source)) as file:
+        if file.size <= SMALL_FILE:
+            yield file.read(0, file.size)
+        else:
+            with RemoteFile(storage, file) as reader:
+                yield from reader.pieces()
+
+
+def _local_pieces(url: str, stream: io.FileIO) -> Iterator[bytes]:
+    """The file as it was when opened. What is appended meanwhile is left out."""
+    before = os.fstat(stream.fileno())
+    count = checksum = 0
+    for piece in _read(stream, before.st_size or None):  # Pipes and /proc have no size to go by.
+        count, checksum = count + len(piece), crc32c(piece, checksum)
+        yield piece
+    after = os.fstat(stream.fileno())
+    if not stat.S_ISREG(before.st_mode) or _state(before) == _state(after):
+        return
+    # Only the bytes can tell an append, which does no harm, from a rewrite.
+    stream.seek(0)
+    again = 0
+    for piece in _read(stream, count):
+        again = crc32c(piece, again)
+    if count < before.st_size or stream.tell() < count or again != checksum:
+        raise AbortedError(url, "it was cut short or rewritten while it was being read; try again")
+
+
+def _state(found: os.stat_result) -> tuple[int, int, int]:
+    return found.st_size, found.st_mtime_ns, found.st_ctime_ns
+
+
+def _read(stream: io.FileIO, size: int | None) -> Iterator[bytes]:
+    """Up to `size` bytes, or all there are."""
+    while size != 0 and (piece := stream.read(min(size or _LOCAL_PIECE, _LOCAL_PIECE))):
+        check_cancelled()
+        size = size and size - len(piece)
+        yield piece
 
 
 def _stream(
@@ -45,12 +90,20 @@ def _stream(
 ) -> None:
     with storage.backend(target).open_writable(target, options) as writer:
         for source in sources:
-            with closing(pieces(storage, source)) as content:  # type: ignore[type-var]
+            with closing(pieces(storage, source)) as content:
                 for piece in content:
                     check_cancelled()
                     writer.write(piece)
                     if progress:
                         progress(len(piece))
+
+
+def require_absent(storage: Storage, url: str) -> None:
+    """Raise AlreadyExistsError for a file or link. Who may only create files cannot look."""
+    with suppress(FileNotFoundError, PermissionError):
+        found = storage.backend(url).stat_entry(url)
+        if found.is_link or not found.is_dir:
+            raise version_mismatch(url, ABSENT)
 
 
 def copy_file(
@@ -63,13 +116,16 @@ def copy_file(
     """The target appears whole or not at all. Its folder must exist, where folders must."""
     if source.is_dir:
         raise IsDirectoryError(source.url)
-    if is_streamed(source, target) or replace(options, if_version=None) != _PLAIN:
+    backend = storage.backend(target)
+    if is_streamed(storage, source, target) or replace(options, if_version=None) != _PLAIN:
+        if options.if_version == ABSENT and source.size > SMALL_FILE:
+            require_absent(storage, target)  # Else the refusal would come after all the bytes.
         _stream(storage, [source], target, options, progress)
         return
     if options.if_version in (None, ABSENT):
-        storage.backend(target).copy(source, target, overwrite=options.if_version is None)
+        backend.copy(source, target, overwrite=options.if_version is None)
     else:
-        merge(storage, [source.url], target, options)
+        _join(storage, [source], target, options)
     if progress:
         progress(source.size)
 
@@ -82,7 +138,7 @@ def move_file(
     progress: Progress | None = None,
 ) -> None:
     """The source goes only once the target is confirmed, and only if it has not changed."""
-    if is_streamed(source, target):
+    if is_streamed(storage, source, target):
         copy_file(storage, source, target, options, progress)
         storage.backend(source.url).delete_moved(source)
         return
@@ -91,19 +147,25 @@ def move_file(
         progress(source.size)
 
 
-def merge(storage: Storage, urls: Sequence[str], target: str, options: WriteOptions) -> None:
+def merge(
+    storage: Storage, given: Sequence[str | Operand], target: str, options: WriteOptions
+) -> None:
     """Join files into `target`: by compose within a bucket, and otherwise through this process."""
-    if not urls:
+    if not given:
         raise InvalidArgumentError(target, "there is nothing to merge")
-    distinct = list(dict.fromkeys(urls))
-    limit = storage.file_concurrency(distinct)
-    found = run_each(lambda url: storage.backend(url).stat(url), distinct, limit)
+    operands = [as_operand(each) for each in given]
+    distinct = list(dict.fromkeys(operands))
+    limit = storage.file_concurrency(operand.url for operand in distinct)
+    found = run_each(lambda operand: stat_operand(storage, operand), distinct, limit)
     if folder := next((source for source in found if source.is_dir), None):
         raise IsDirectoryError(folder.url)
-    by_url = dict(zip(distinct, found, strict=True))
-    sources = [by_url[url] for url in urls]
-    homes = {paths.split_gcs(url)[0] if paths.is_gcs(url) else "/" for url in (*distinct, target)}
-    if len(homes) == 1:
-        storage.backend(target).concatenate(sources, target, options)
+    by_operand = dict(zip(distinct, found, strict=True))
+    _join(storage, [by_operand[operand] for operand in operands], target, options)
+
+
+def _join(storage: Storage, sources: Sequence[Stat], target: str, options: WriteOptions) -> None:
+    backend = storage.backend(target)
+    if backend.can_concatenate([source.url for source in sources], target):
+        backend.concatenate(sources, target, options)
     else:
         _stream(storage, sources, target, options, None)

@@ -3,10 +3,12 @@
 import re
 from collections.abc import Iterable
 
+from tffs.core import paths
 from tffs.core.backend import find_stat
 from tffs.core.stat import Stat
 from tffs.errors import InvalidArgumentError, NotDirectoryError, NotFoundError
 from tffs.operations import search
+from tffs.operations.operands import Operand, as_operand
 from tffs.runtime.workers import run_each
 from tffs.storage import Storage
 
@@ -36,20 +38,24 @@ def glob(storage: Storage, pattern: str, maxdepth: int | None = None) -> list[St
     return sorted(found, key=lambda entry: entry.url)
 
 
-def match(storage: Storage, url: str, maxdepth: int | None = None) -> tuple[list[Stat], bool]:
-    """What `url` names, and whether as a pattern. NotFoundError if nothing.
+def match(
+    storage: Storage, given: str | Operand, maxdepth: int | None = None
+) -> tuple[list[Stat], bool]:
+    """What is named, and whether by a pattern. NotFoundError if nothing.
 
     A name that exists is no pattern, so that a listed `a[1]` can never stand for `a1`.
     """
-    search.check_depth(url, maxdepth)
+    operand = as_operand(given)
+    search.check_depth(operand.url, maxdepth)
     try:
-        return [search.stat_entry(storage, url)], False
+        return [search.stat_operand(storage, operand)], False
     except (FileNotFoundError, NotDirectoryError):
-        if not has_magic(url):
+        if not has_magic(operand.url):
             raise
-    if found := glob(storage, url, maxdepth):
+    found = glob(storage, operand.url, maxdepth)
+    if found := [entry for entry in found if entry.is_dir or not operand.has_slash]:
         return found, True
-    raise NotFoundError(url, "nothing matches")
+    raise NotFoundError(operand.url, "nothing matches")
 
 
 def with_contents(
@@ -73,7 +79,21 @@ def outermost(entries: Iterable[Stat]) -> list[Stat]:
     kept: list[Stat] = []
     inside = None
     for entry in sorted(entries, key=lambda entry: (entry.url.split("/"), entry.is_dir)):
-        if inside is None or not (entry.url + "/" * entry.is_dir).startswith(inside):
+        if inside is None or not with_slash(entry).startswith(inside):
             kept.append(entry)
             inside = entry.url + "/" if entry.is_dir and not entry.is_link else None
     return kept
+
+
+def with_slash(entry: Stat) -> str:
+    """The URL, ending in a slash if it is a folder's."""
+    return paths.join(entry.url, "") if entry.is_dir else entry.url
+
+
+def folders_above(urls: Iterable[str]) -> set[str]:
+    """Every folder that holds one of these, at any depth."""
+    found: set[str] = set()
+    for url in urls:
+        while (url := paths.parent(url)) not in found:
+            found.add(url)
+    return found

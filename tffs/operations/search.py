@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from tffs.core import paths
 from tffs.core.stat import Stat
 from tffs.errors import InvalidArgumentError, NotDirectoryError
+from tffs.operations.operands import Operand
 from tffs.runtime.workers import run_each
 from tffs.storage import Storage
 
@@ -15,7 +16,17 @@ Level = tuple[str, list[Stat], list[Stat]]
 
 def stat_entry(storage: Storage, url: str) -> Stat:
     """A stat for acting on the name itself: a local link that leads nowhere is a file."""
-    return storage.posix.stat_entry(url) if paths.is_local(url) else storage.backend(url).stat(url)
+    return storage.backend(url).stat_entry(url)
+
+
+def stat_operand(storage: Storage, operand: Operand) -> Stat:
+    """The one file, folder or version that is named, with no pattern matching."""
+    backend = storage.backend(operand.url)
+    if operand.known:
+        return operand.known
+    if operand.has_slash:
+        return backend.stat_folder(operand.url)
+    return backend.stat_entry(operand.url)
 
 
 def check_depth(url: str, maxdepth: int | None) -> None:
@@ -122,11 +133,8 @@ def _glob_deep(
         start = len(paths.join(folder.url, ""))
         # A final `**` also matches nothing at all, and so the folders that it follows.
         slash = "/" if pattern.endswith("**") else ""
-        return [
-            entry
-            for entry in [folder] * (pattern == "**") + below
-            if entry is folder or matches(entry.url[start:] + slash * entry.is_dir)
-        ]
+        found = [it for it in below if matches(it.url[start:] + (slash if it.is_dir else ""))]
+        return [folder, *found] if pattern == "**" else found
 
     folders = [entry for entry in level if entry.is_dir]
     listings = run_each(search, folders, storage.file_concurrency(folders))
