@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from tffs_emulator.access import ROLES
 from tffs_emulator.emulator import SCHEMES, Emulator
 from tffs_emulator.faults import Fault, fault_from_json
 from tffs_emulator.healthcheck import leave_url
@@ -48,6 +49,10 @@ def _flag(name: str, help: str, **settings: Any) -> Callable[[Callable[..., None
     return click.option(f"--{name}", f"-{name}", identifier, envvar=variable, help=help, **settings)
 
 
+def _split(text: str) -> list[str]:
+    return text.replace(",", " ").split()
+
+
 def _parse_fault(text: str) -> Fault:
     try:
         document = json.loads(text)
@@ -76,13 +81,20 @@ def _parse_fault(text: str) -> Fault:
 @_flag("external-url", "Base of links in replies, in place of the request's Host.")
 @_flag("public-host", "Serve BUCKET.HOST as that bucket.", default="storage.googleapis.com")
 @_flag("location", "Location of new buckets.", default="US-CENTRAL1")
-@_flag("cors-headers", "Allow browsers of any origin, with these headers (comma-separated).")
+@_flag(
+    "cors-headers",
+    "Allow browsers of any origin, with these headers (comma-separated).",
+    type=_split,
+)
 @_flag("cert-location", "PEM certificate, in place of a self-signed one.", type=_FILE)
 @_flag("private-key-location", "PEM key of that certificate.", type=_FILE)
 @_flag("log-level", "debug logs each request.", type=click.Choice(_LOG_LEVELS), default="info")
 @_flag("profile", "Network to imitate.", type=click.Choice(PROFILES), default="loopback")
 @_flag("strict-limits", "Allow one write a second to each name.", is_flag=True)
 @_flag("token", "Require this bearer token.")
+@_flag("role", "What the caller may do.", type=click.Choice(ROLES), default="admin")
+@_flag("denied", "Permissions to take from the role (comma-separated).", type=_split, default="")
+@_flag("quirks", "Ways to answer differently (comma-separated).", type=_split, default="")
 @_flag("no-md5", "Compute an upload's MD5 only to check one.", is_flag=True)
 @click.option(
     "--fault",
@@ -96,7 +108,6 @@ def _parse_fault(text: str) -> Fault:
 def main(
     backend: str,
     filesystem_root: str | None,
-    cors_headers: str | None,
     log_level: str,
     no_md5: bool,
     faults: tuple[Fault, ...],
@@ -110,9 +121,6 @@ def main(
         try:
             emulator = _InThisProcess(
                 filesystem_root=filesystem_root if backend == "filesystem" else None,
-                cors_headers=None
-                if cors_headers is None
-                else cors_headers.replace(",", " ").split(),
                 md5=not no_md5,
                 **settings,
             )

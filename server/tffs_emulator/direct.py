@@ -9,7 +9,7 @@ from tffs_emulator.api.messages import OCTETS
 from tffs_emulator.api.objects import describe_object
 from tffs_emulator.controls import Controls
 from tffs_emulator.store import Store, rules, seeding
-from tffs_emulator.store.objects import Target
+from tffs_emulator.store.objects import StoredObject, Target
 from tffs_emulator.values import Json, parse_json
 
 
@@ -30,7 +30,7 @@ class DirectAccess:
         given = _checked(resource, {"storageClass", "kmsKeyName", *rules.OBJECT_FIELDS})
         target = Target(bucket, name, rules.new_object_fields({"contentType": OCTETS} | given))
         stored = seeding.put(self.store, target, [data], md5=self.controls.md5)
-        return describe_object(stored.resource, self.origin)
+        return self._describe(stored)
 
     def get(self, bucket: str, name: str) -> bytes | None:
         stored = self.store.objects.find(bucket, name)
@@ -38,11 +38,23 @@ class DirectAccess:
 
     def stat(self, bucket: str, name: str) -> Json | None:
         stored = self.store.objects.find(bucket, name)
-        return describe_object(stored.resource, self.origin) if stored else None
+        return self._describe(stored) if stored else None
 
     def names(self, bucket: str) -> list[str]:
         self.store.buckets.get(bucket)
         return self.store.objects.live_names(bucket)
+
+    def folders(self, bucket: str) -> list[str]:
+        self.store.buckets.get(bucket)
+        return [folder["name"] for folder in self.store.folders.below(bucket, "")]
+
+    def cool(self, bucket: str, name: str, storage_class: str) -> Json:
+        objects = self.store.objects
+        return self._describe(objects.cool(objects.get(bucket, name), storage_class))
+
+    def _describe(self, stored: StoredObject) -> Json:
+        bucket = self.store.buckets.get(stored.resource["bucket"])
+        return describe_object(stored.resource, bucket, self.origin)
 
 
 def _checked(resource: Json, writable: set[str]) -> Json:

@@ -6,15 +6,17 @@ import importlib.util
 import json
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from operator import attrgetter, methodcaller
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from tffs_emulator.controls import Controls, checked_external_url, checked_token, invoke
+from tffs_emulator.access import Access
+from tffs_emulator.controls import Controls, as_names, checked_external_url, checked_token, invoke
 from tffs_emulator.faults import Fault
 from tffs_emulator.hosting import HostedServer
 from tffs_emulator.profiles import Network
+from tffs_emulator.quirks import checked_quirks
 from tffs_emulator.request_log import RequestRecord
 from tffs_emulator.startup import Startup
 
@@ -41,6 +43,10 @@ class Emulator:
             "trickle" or "thin".
         strict_limits: Answer 429 to a second write to one name within a second.
         token: A bearer token that every request must carry.
+        role: What the caller may do: "admin", "objectAdmin", "objectUser", "objectViewer" or
+            "objectCreator".
+        denied: Permissions to take away from that role, such as "storage.buckets.*".
+        quirks: Ways to answer differently, such as "hide_missing".
         md5: Whether uploads get an MD5 that nobody asked to have checked. It is most of their cost.
         external_url: The base of links in replies, in place of the request's Host.
         public_host: Requests to BUCKET.public_host are XML calls on that bucket.
@@ -60,6 +66,9 @@ class Emulator:
         profile: str = "loopback",
         strict_limits: bool = False,
         token: str | None = None,
+        role: str = "admin",
+        denied: Iterable[str] = (),
+        quirks: Iterable[str] = (),
         md5: bool = True,
         host: str = "127.0.0.1",
         port_http: int = 0,
@@ -80,6 +89,8 @@ class Emulator:
             Network(profile),
             strict_limits=strict_limits,
             token=checked_token(token),
+            access=Access(role, as_names(denied, "denied")),
+            quirks=checked_quirks(as_names(quirks, "quirks")),
             md5=md5,
             data=_optional_path(data),
             external_url=checked_external_url(external_url),
@@ -132,7 +143,7 @@ class Emulator:
         """One URL for each scheme served."""
         return list(self._running().urls)
 
-    # These five go around faults, limits, the token and the request log.
+    # These go around faults, limits, permissions, the token and the request log.
 
     def create_bucket(self, name: str, **resource: Any) -> dict[str, Any]:
         """Create a bucket with these fields of the JSON API, and return its resource."""
@@ -158,6 +169,14 @@ class Emulator:
     def names(self, bucket: str) -> list[str]:
         """The names of the bucket's live objects, in order."""
         return list(self._call("names", bucket))
+
+    def folders(self, bucket: str) -> list[str]:
+        """The names of a hierarchical bucket's folders, in order. Each ends in a slash."""
+        return list(self._call("folders", bucket))
+
+    def cool(self, bucket: str, name: str, storage_class: str = "NEARLINE") -> dict[str, Any]:
+        """Move an object to a colder class within its generation, as Autoclass does."""
+        return dict(self._call("cool", bucket, name, storage_class))
 
     def inject(self, fault: Fault) -> None:
         """Add a fault. Of several that match a request, the oldest fires."""
@@ -212,6 +231,33 @@ class Emulator:
     @profile.setter
     def profile(self, name: str) -> None:
         self._invoke("network.select", name)
+
+    @property
+    def role(self) -> str:
+        """The caller's role on every bucket. Can be set while the emulator runs."""
+        return str(self._steer(attrgetter("access.role")))
+
+    @role.setter
+    def role(self, name: str) -> None:
+        self._invoke("__setattr__", "access", Access(name, self.denied))
+
+    @property
+    def denied(self) -> tuple[str, ...]:
+        """Patterns of the permissions taken from the role. Can be set while the emulator runs."""
+        return tuple(self._steer(attrgetter("access.denied")))
+
+    @denied.setter
+    def denied(self, patterns: Iterable[str]) -> None:
+        self._invoke("__setattr__", "access", Access(self.role, as_names(patterns, "denied")))
+
+    @property
+    def quirks(self) -> tuple[str, ...]:
+        """The ways in which it answers differently. Can be set while the emulator runs."""
+        return tuple(self._steer(attrgetter("quirks")))
+
+    @quirks.setter
+    def quirks(self, names: Iterable[str]) -> None:
+        self._invoke("__setattr__", "quirks", checked_quirks(as_names(names, "quirks")))
 
     def _launch(self, startup: Startup) -> "HostedServer | Server":
         return HostedServer(startup, self._controls)

@@ -45,6 +45,13 @@ def format_time(moment: datetime) -> str:
     return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
+def format_exact_time(moment: datetime) -> str:
+    """As `format_time`, but with microseconds if there are any."""
+    if moment.microsecond % 1000:
+        return moment.isoformat().replace("+00:00", "Z")
+    return format_time(moment)
+
+
 def now() -> str:
     return format_time(datetime.now(UTC))
 

@@ -155,6 +155,12 @@ class Client:
     def move(self, source, name, **query):
         return self.send("POST", f"{path_of(source)}/moveTo/o/{quote(name, safe='')}", **query)
 
+    def restore(self, name, **query):
+        return self.send("POST", f"{path_of(name)}/restore", **query)
+
+    def configure_bucket(self, **fields):
+        return self.send("PATCH", f"{BUCKETS}/bucket", fields)
+
     def _connect(self):
         netloc = self._address.netloc
         if self._address.scheme == "http":

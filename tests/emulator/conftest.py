@@ -21,5 +21,6 @@ def api(emulator):
 def on_disk(tmp_path):
     """An emulator with a bucket, a client for it, and the folder of its body files."""
     with Emulator(filesystem_root=tmp_path / "root") as emulator, Client(emulator.url) as client:
-        emulator.create_bucket("bucket")
+        # Without soft delete, a deleted object's files go at once.
+        emulator.create_bucket("bucket", softDeletePolicy={"retentionDurationSeconds": 0})
         yield emulator, client, tmp_path / "root" / "tffs-emulator.blobs"

@@ -73,7 +73,6 @@ def test_only_an_empty_bucket_can_be_deleted(api):
 def test_the_layout_is_flat(api):
     layout = api.send("GET", f"{BUCKETS}/bucket/storageLayout").json
     assert layout["hierarchicalNamespace"] == {"enabled": False}
-    assert create(api, "new", hierarchicalNamespace={"enabled": True}).status == 400
 
 
 def test_requester_pays_needs_a_user_project(emulator, api):

@@ -69,7 +69,7 @@ def test_compose_keeps_the_one_storage_class_of_its_sources(emulator, api):
         ({"name": "absent"}, 404),
         ({"name": "a", "generation": "1"}, 404),
         ({"name": "a", "objectPreconditions": {"ifGenerationMatch": 1}}, 412),
-        ({"name": "a", "generation": 2, "objectPreconditions": {"ifGenerationMatch": 1}}, 400),
+        ({"name": "a", "generation": 2, "objectPreconditions": {"ifGenerationMatch": 1}}, 412),
         ({}, 400),
         (7, 400),
     ],

@@ -38,13 +38,21 @@ def test_a_range_past_the_end_is_refused(api, data, asked):
     assert reply.headers["Content-Range"] == f"bytes */{len(data)}"
 
 
+def test_only_a_json_206_has_no_hash(emulator, api):
+    emulator.put("bucket", "a", DATA)
+    everything, hashes = {"Range": "bytes=0-"}, f"crc32c={crc32c(DATA)},md5={md5(DATA)}"
+    assert api.download("a", everything).headers["x-goog-hash"] is None
+    assert api.download("a").headers["x-goog-hash"] == hashes
+    assert api.send("GET", "/bucket/a", None, everything).headers["x-goog-hash"] == hashes
+
+
 def test_a_ranged_reply_describes_the_whole_object(emulator, api):
     resource = emulator.put("bucket", "a", DATA, cacheControl="no-cache", contentLanguage="de")
     headers = api.send("GET", path_of("a"), None, {"Range": "bytes=1-2"}, alt="media").headers
     expected = {
         "x-goog-generation": resource["generation"],
         "x-goog-metageneration": "1",
-        "x-goog-hash": f"crc32c={crc32c(DATA)},md5={md5(DATA)}",
+        "x-goog-hash": None,
         "x-goog-stored-content-length": "10",
         "x-goog-stored-content-encoding": "identity",
         "x-goog-storage-class": "STANDARD",

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from tffs_emulator import Emulator
 
-from tests.emulator.client import BUCKETS, KIB, QUANTUM, UPLOAD, Client, crc32c, md5
+from tests.emulator.client import BUCKETS, KIB, QUANTUM, UPLOAD, Client, crc32c, md5, path_of
 from tests.emulator.process import FREE_HTTP, running, wait_until
 
 DATABASE, BLOBS = "tffs-emulator.sqlite", "tffs-emulator.blobs"
@@ -31,6 +31,18 @@ CREATE TABLE sessions (
 CREATE INDEX sessions_by_age ON sessions (started);
 CREATE TABLE seeds (path BLOB PRIMARY KEY, stamp TEXT NOT NULL);
 PRAGMA user_version = 1;
+"""
+ADDED_IN_2 = """
+CREATE TABLE soft_deleted (
+    position INTEGER PRIMARY KEY, weight INTEGER NOT NULL,
+    bucket TEXT NOT NULL, name BLOB NOT NULL, generation INTEGER NOT NULL, expires REAL NOT NULL,
+    resource TEXT NOT NULL, content TEXT NOT NULL
+);
+CREATE INDEX soft_deleted_by_name ON soft_deleted (bucket, name, generation);
+CREATE TABLE folders (
+    bucket TEXT NOT NULL, name BLOB NOT NULL, resource TEXT NOT NULL, PRIMARY KEY (bucket, name)
+);
+PRAGMA user_version = 2;
 """
 BUCKET_1 = {
     "name": "bucket",
@@ -71,7 +83,13 @@ def layout(connection):
     return version, sorted(" ".join(sql.split()) for (sql,) in statements)
 
 
-def test_a_folder_of_version_1_is_read(tmp_path):
+def layout_2():
+    with contextlib.closing(sqlite3.connect("")) as pinned:
+        pinned.executescript(SCHEMA_1 + ADDED_IN_2)
+        return layout(pinned)
+
+
+def test_a_folder_of_version_1_is_read_and_migrated(tmp_path):
     with database(tmp_path) as connection:
         connection.executescript(SCHEMA_1)
         connection.execute("INSERT INTO buckets VALUES ('bucket', ?)", [json.dumps(BUCKET_1)])
@@ -88,16 +106,21 @@ def test_a_folder_of_version_1_is_read(tmp_path):
         assert api.download("a", generation=7).body == b"123456789"
         finished = api.chunk(f"{UPLOAD}?upload_id=s", "*/9").json
         assert (finished["contentType"], finished["md5Hash"]) == ("text/csv", md5(b"123456789"))
+        api.delete("a")
+    with Emulator(filesystem_root=tmp_path) as emulator, Client(emulator.url) as api:
+        assert api.send("POST", f"{path_of('a')}/restore", generation=7).status == 200
+        assert emulator.get("bucket", "a") == emulator.get("bucket", "b") == b"123456789"
+    with database(tmp_path) as migrated:
+        assert layout(migrated) == layout_2()
 
 
-def test_a_new_folder_has_version_1(tmp_path):
+def test_a_new_folder_has_version_2(tmp_path):
     with Emulator(filesystem_root=tmp_path) as emulator:
         emulator.create_bucket("bucket")
         emulator.put("bucket", "a", b"123456789")
     assert {path.name for path in tmp_path.iterdir()} == {DATABASE, BLOBS}
-    with database(tmp_path) as written, contextlib.closing(sqlite3.connect("")) as pinned:
-        pinned.executescript(SCHEMA_1)
-        assert layout(written) == layout(pinned)
+    with database(tmp_path) as written:
+        assert layout(written) == layout_2()
         ((name, resource, content),) = written.execute(
             "SELECT name, resource, content FROM objects"
         )
@@ -108,11 +131,11 @@ def test_a_new_folder_has_version_1(tmp_path):
 
 def test_an_unknown_version_is_refused_and_left_untouched(tmp_path):
     with database(tmp_path) as connection:
-        connection.executescript("CREATE TABLE future (x); PRAGMA user_version = 2")
+        connection.executescript("CREATE TABLE future (x); PRAGMA user_version = 3")
     (tmp_path / BLOBS).mkdir()
     (tmp_path / BLOBS / "kept").touch()
     before = (tmp_path / DATABASE).read_bytes()
-    with pytest.raises(ValueError, match=r"format version 2.*only version 1"):
+    with pytest.raises(ValueError, match=r"format version 3.*versions 1 to 2"):
         Emulator(filesystem_root=tmp_path).start()
     assert (tmp_path / DATABASE).read_bytes() == before and (tmp_path / BLOBS / "kept").exists()
 

@@ -3,6 +3,7 @@
 from tffs_emulator.api.messages import Reply, Request
 from tffs_emulator.errors import required
 from tffs_emulator.store.listing import PAGE_SIZE, Mark
+from tffs_emulator.store.rules import is_hierarchical
 from tffs_emulator.values import Json
 
 
@@ -46,6 +47,13 @@ async def update_bucket(request: Request) -> Reply:
     return request.reply(describe_bucket(resource, request.origin))
 
 
+async def lock_retention_policy(request: Request) -> Reply:
+    if request.number("ifMetagenerationMatch") is None:
+        raise required("ifMetagenerationMatch")
+    resource = request.store.buckets.lock_retention_policy(request.bucket, request.conditions())
+    return request.reply(describe_bucket(resource, request.origin))
+
+
 async def delete_bucket(request: Request) -> Reply:
     request.store.buckets.delete(request.bucket, request.conditions())
     return Reply(204)
@@ -53,12 +61,23 @@ async def delete_bucket(request: Request) -> Reply:
 
 async def get_layout(request: Request) -> Reply:
     resource = request.store.buckets.get(request.bucket)
+    placement = ("location", "locationType", "customPlacementConfig")
     return request.reply(
         {
             "kind": "storage#storageLayout",
             "bucket": request.bucket,
-            "location": resource["location"],
-            "locationType": resource["locationType"],
-            "hierarchicalNamespace": {"enabled": False},
+            **{key: resource[key] for key in placement if key in resource},
+            "hierarchicalNamespace": {"enabled": is_hierarchical(resource)},
         }
     )
+
+
+async def test_permissions(request: Request) -> Reply:
+    asked = request.values("permissions")
+    if not asked:
+        raise required("permissions")
+    request.store.buckets.get(request.bucket)
+    reply: Json = {"kind": "storage#testIamPermissionsResponse"}
+    if held := [name for name in asked if name in request.controls.access.granted]:
+        reply["permissions"] = held
+    return request.reply(reply)

@@ -37,6 +37,8 @@ async def copy_object(request: Request) -> Reply:
 async def move_object(request: Request) -> Reply:
     if request.source_name == request.name:
         raise invalid("The source and destination of a move must have different names.")
+    if "storage.objects.move" not in request.controls.access.granted:
+        request.controls.access.require("objects.get", "objects.delete")
     source = request.store.objects.get(
         request.bucket, request.source_name, conditions=request.conditions("ifSource")
     )
@@ -90,12 +92,15 @@ async def compose_object(request: Request) -> Reply:
         )
     wanted = [_compose_source(expect(entry, dict, "sourceObjects") or {}) for entry in entries]
     consume = parse_bool(given.get("deleteSourceObjects"), "deleteSourceObjects")
+    if consume:
+        request.controls.access.require("objects.delete")
+        consume = not request.has_quirk("keep_compose_sources")
     destination = expect(given.get("destination"), dict, "destination") or {}
     fields = new_object_fields(destination | {"kmsKeyName": request.query.get("kmsKeyName")})
     asked = request.conditions()
     conditions = Conditions(asked.generation, asked.metageneration)
     objects = request.store.objects
-    sources = [objects.get(request.bucket, *source) for source in wanted]
+    sources = [_find_component(request, *source) for source in wanted]
     target = Target(request.bucket, request.name, fields, conditions)
     return object_reply(request, objects.compose(sources, target, consume=consume))
 
@@ -107,9 +112,19 @@ def _compose_source(entry: Json) -> tuple[str, int | None, Conditions]:
     generation = parse_int(entry.get("generation"), "generation")
     preconditions = expect(entry.get("objectPreconditions"), dict, "objectPreconditions") or {}
     match = parse_int(preconditions.get("ifGenerationMatch"), "ifGenerationMatch")
-    if generation and match is not None and generation != match:
-        raise invalid("A source's generation and ifGenerationMatch must be equal.")
     return name, generation, Conditions(match)
+
+
+def _find_component(
+    request: Request, name: str, generation: int | None, conditions: Conditions
+) -> StoredObject:
+    objects = request.store.objects
+    # A failed condition wins over a generation that is gone.
+    if found := objects.find(request.bucket, name, generation) or objects.find(
+        request.bucket, name
+    ):
+        conditions.check(found.resource)
+    return objects.get(request.bucket, name, generation, conditions)
 
 
 def _source(request: Request) -> StoredObject:

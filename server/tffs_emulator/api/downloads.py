@@ -39,6 +39,8 @@ def serve(request: Request, stored: StoredObject, headers: dict[str, str]) -> Re
     wanted = _wanted_range(request.header("Range"), size)
     if wanted is None:
         return Reply(200, headers, Slice(stored.content, 0, size))
+    if not request.is_xml:
+        del headers["x-goog-hash"]
     headers["Content-Range"] = f"bytes {wanted.start}-{wanted.stop - 1}/{size}"
     return Reply(206, headers, Slice(stored.content, wanted.start, wanted.stop))
 

@@ -2,10 +2,12 @@
 
 import dataclasses
 
+from tffs_emulator.access import Access
 from tffs_emulator.api.messages import Reply, Request, json_reply
-from tffs_emulator.controls import checked_external_url, checked_token
-from tffs_emulator.errors import invalid, quoted
+from tffs_emulator.controls import as_names, checked_external_url, checked_token
+from tffs_emulator.errors import invalid, quoted, required
 from tffs_emulator.faults import fault_from_json
+from tffs_emulator.quirks import checked_quirks
 from tffs_emulator.store.seeding import seed
 from tffs_emulator.values import expect
 
@@ -15,6 +17,9 @@ _SETTINGS: dict[str, type] = {
     "profile": str,
     "strictLimits": bool,
     "token": str,
+    "role": str,
+    "denied": list,
+    "quirks": list,
 }
 
 
@@ -32,10 +37,14 @@ async def configure(request: Request) -> Reply:
     try:
         external_url = checked_external_url(given.get("externalUrl", controls.external_url))
         token = checked_token(given.get("token", controls.token))
+        denied = as_names(given.get("denied", controls.access.denied) or (), "denied")
+        access = Access(given.get("role", controls.access.role), denied)
+        quirks = checked_quirks(as_names(given.get("quirks", controls.quirks) or (), "quirks"))
         controls.network.select(given.get("profile", controls.network.name))
     except ValueError as error:
         raise invalid(str(error)) from error
     controls.external_url, controls.token = external_url, token
+    controls.access, controls.quirks = access, quirks
     controls.public_host = given.get("publicHost") or controls.public_host
     controls.strict_limits = bool(given.get("strictLimits", controls.strict_limits))
     return Reply()
@@ -44,6 +53,16 @@ async def configure(request: Request) -> Reply:
 async def reseed(request: Request) -> Reply:
     if request.controls.data:
         seed(request.store, request.controls.data, md5=request.controls.md5, again=True)
+    return Reply()
+
+
+async def cool(request: Request) -> Reply:
+    given = {"storageClass": "NEARLINE"} | await request.json()
+    for key in ("bucket", "name", "storageClass"):
+        if not expect(given.get(key), str, key):
+            raise required(key)
+    objects = request.store.objects
+    objects.cool(objects.get(given["bucket"], given["name"]), given["storageClass"])
     return Reply()
 
 

@@ -12,6 +12,7 @@ from tffs_emulator.api.fields import Selector, select
 from tffs_emulator.controls import Controls
 from tffs_emulator.errors import ApiError, invalid
 from tffs_emulator.faults import Fault
+from tffs_emulator.quirks import Quirk
 from tffs_emulator.request_log import RequestRecord
 from tffs_emulator.store import Store
 from tffs_emulator.store.blobs import Content
@@ -76,6 +77,7 @@ class Request:
     name: str = ""  # of a copy or move: the destination
     source_bucket: str = ""
     source_name: str = ""
+    item: str = ""  # the last segment of a path such as /operations/ID
     selector: Selector | None = None
 
     def parse_target(self) -> None:
@@ -95,6 +97,11 @@ class Request:
             raise invalid("A header is not valid UTF-8.") from error
         return value
 
+    def values(self, parameter: str) -> list[str]:
+        """All values of a parameter that may be repeated."""
+        pairs = parse_qsl(self.target.partition("?")[2])
+        return [value for key, value in pairs if key == parameter]
+
     def number(self, parameter: str) -> int | None:
         return parse_int(self.query.get(parameter), parameter)
 
@@ -107,6 +114,9 @@ class Request:
     @property
     def content_length(self) -> int | None:
         return parse_int(self.headers.get("Content-Length"), "Content-Length")
+
+    def has_quirk(self, quirk: Quirk) -> bool:
+        return quirk in self.controls.quirks
 
     def fault(self, *kinds: str, span: range | None = None) -> Fault | None:
         """Fire the injected fault of these kinds that is due on this request, if any."""

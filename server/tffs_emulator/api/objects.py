@@ -4,21 +4,25 @@ from urllib.parse import quote
 
 from tffs_emulator.api import downloads
 from tffs_emulator.api.messages import Reply, Request
-from tffs_emulator.errors import invalid, unsupported
+from tffs_emulator.errors import ApiError, invalid, required
 from tffs_emulator.store.glob import Glob
 from tffs_emulator.store.listing import PAGE_SIZE, Mark, Page, Selection, list_page
 from tffs_emulator.store.objects import StoredObject
-from tffs_emulator.values import Json
+from tffs_emulator.store.retention import HOLD_RELEASED, policy_expiry
+from tffs_emulator.values import Json, format_time
 
 _OWNER = {"entity": "project-owners-0"}
 
 
-def describe_object(resource: Json, origin: str, *, full: bool = False) -> Json:
+def describe_object(resource: Json, bucket: Json, origin: str, *, full: bool = False) -> Json:
     path = f"storage/v1/b/{resource['bucket']}/o/{quote(resource['name'], safe='')}"
     described = resource | {
         "selfLink": f"{origin}/{path}",
         "mediaLink": f"{origin}/download/{path}?generation={resource['generation']}&alt=media",
     }
+    described.pop(HOLD_RELEASED, None)
+    if expiry := policy_expiry(resource, bucket):
+        described["retentionExpirationTime"] = format_time(expiry)
     if full:
         return {"acl": [_OWNER | {"role": "OWNER"}], "owner": _OWNER} | described
     described.pop("acl", None)
@@ -26,15 +30,35 @@ def describe_object(resource: Json, origin: str, *, full: bool = False) -> Json:
 
 
 def describe_for(request: Request, resource: Json) -> Json:
-    return describe_object(resource, request.origin, full=request.query.get("projection") == "full")
+    bucket = request.store.buckets.get(resource["bucket"])
+    full = request.query.get("projection") == "full"
+    described = describe_object(resource, bucket, request.origin, full=full)
+    if resource["size"] == "0" and request.has_quirk("no_size_when_empty"):
+        del described["size"]
+    return described
 
 
 def object_reply(request: Request, stored: StoredObject) -> Reply:
     return request.reply(describe_for(request, stored.resource))
 
 
+def soft_deleted_object(request: Request) -> StoredObject:
+    generation = request.number("generation")
+    if not generation:
+        raise required("generation")
+    stored = request.store.objects.get_soft_deleted(request.bucket, request.name, generation)
+    token = request.query.get("restoreToken")
+    if token and token != stored.resource.get("restoreToken"):
+        raise ApiError(404, "No soft-deleted object has that restore token.")
+    return stored
+
+
 async def get_object(request: Request) -> Reply:
-    stored = _addressed(request)
+    if request.switch("softDeleted"):
+        stored = soft_deleted_object(request)
+        request.conditions().check(stored.resource)
+    else:
+        stored = _addressed(request)
     downloads.check_etag(request, stored.resource["etag"])
     return object_reply(request, stored)
 
@@ -59,7 +83,6 @@ async def delete_object(request: Request) -> Reply:
 
 
 async def list_objects(request: Request) -> Reply:
-    _refuse_soft_deleted(request)
     query = request.query
     selection = Selection(
         request.bucket,
@@ -70,7 +93,13 @@ async def list_objects(request: Request) -> Reply:
         glob=Glob(query["matchGlob"]) if query.get("matchGlob") else None,
         versions=request.switch("versions"),
         trailing_delimiter=request.switch("includeTrailingDelimiter"),
+        soft_deleted=request.switch("softDeleted"),
+        folders=request.switch("includeFoldersAsPrefixes"),
     )
+    if selection.versions and selection.soft_deleted:
+        raise invalid("versions and softDeleted cannot both be true.")
+    if selection.folders and selection.delimiter != "/":
+        raise invalid("includeFoldersAsPrefixes needs the delimiter '/'.")
     if selection.glob and selection.delimiter not in ("", "/"):
         raise invalid("With matchGlob, the only delimiter allowed is '/'.")
     after = Mark.from_token(query.get("pageToken", ""))
@@ -79,7 +108,7 @@ async def list_objects(request: Request) -> Reply:
         "kind": "storage#objects",
         "nextPageToken": page.next and page.next.token,
         "prefixes": page.prefixes,
-        "items": [describe_for(request, item) for item in page.items],
+        "items": [_describe_listed(request, item) for item in page.items],
     }
     return request.reply({key: value for key, value in document.items() if value})
 
@@ -91,12 +120,17 @@ def next_page(request: Request, selection: Selection, after: Mark, limit: int) -
     return list_page(request.store.database, selection, after, limit)
 
 
+def _describe_listed(request: Request, resource: Json) -> Json:
+    described = describe_for(request, resource)
+    if "kmsKeyName" in described:
+        # GCS would have to ask the key service for each entry's checksums.
+        described.pop("crc32c", None)
+        described.pop("md5Hash", None)
+    return described
+
+
 def _addressed(request: Request) -> StoredObject:
-    _refuse_soft_deleted(request)
+    if request.switch("softDeleted"):
+        raise invalid("A soft-deleted object can only be listed, described or restored.")
     generation = request.number("generation")
     return request.store.objects.get(request.bucket, request.name, generation, request.conditions())
-
-
-def _refuse_soft_deleted(request: Request) -> None:
-    if request.switch("softDeleted"):
-        raise unsupported("listing or restoring soft-deleted objects")

@@ -10,8 +10,11 @@ from typing import NamedTuple
 from tffs_emulator.api import (
     buckets,
     copies,
+    folders,
     internal,
     objects,
+    operations,
+    restores,
     resumable,
     uploads,
     xml_buckets,
@@ -25,6 +28,7 @@ from tffs_emulator.errors import ApiError, invalid, quoted, unsupported
 class Route(NamedTuple):
     call: str
     handler: Callable[[Request], Awaitable[Reply]] | None  # None for a batch
+    needs: str = ""  # permissions, without "storage." and with spaces between
     finds_name: bool = False  # the handler calls `Request.identify` itself
 
 
@@ -32,14 +36,19 @@ _BUCKET = r"/storage/v1/b/(?P<bucket>[^/]+)"
 _OBJECT = rf"{_BUCKET}/o/(?P<name>[^/]+)"
 _SOURCE = r"/storage/v1/b/(?P<source_bucket>[^/]+)/o/(?P<source_name>[^/]+)"
 _DESTINATION = r"b/(?P<bucket>[^/]+)/o/(?P<name>[^/]+)"
+_FOLDER = rf"{_BUCKET}/folders/(?P<name>[^/]+)"
 
-_STAT = Route("stat", objects.get_object)
-_DOWNLOAD = Route("download", objects.download_object)
-_UPLOAD = Route("upload", uploads.upload_media, finds_name=True)
+_READ, _WRITE, _DELETE, _LIST = "objects.get", "objects.create", "objects.delete", "objects.list"
+_COPY = f"{_READ} {_WRITE}"
+_RESTORE = f"objects.restore {_WRITE}"
+
+_STAT = Route("stat", objects.get_object, _READ)
+_DOWNLOAD = Route("download", objects.download_object, _READ)
+_UPLOAD = Route("upload", uploads.upload_media, _WRITE, finds_name=True)
 _UPLOAD_TYPES = {
     "media": _UPLOAD,
-    "multipart": Route("upload", uploads.upload_multipart, finds_name=True),
-    "resumable": Route("start_upload", resumable.start_upload, finds_name=True),
+    "multipart": Route("upload", uploads.upload_multipart, _WRITE, finds_name=True),
+    "resumable": Route("start_upload", resumable.start_upload, _WRITE, finds_name=True),
 }
 _JSON_ROUTES = [
     (methods.split(), re.compile(pattern), route)
@@ -47,27 +56,59 @@ _JSON_ROUTES = [
         ("GET HEAD", f"/download{_OBJECT}", _DOWNLOAD),
         ("GET HEAD", _OBJECT, _STAT),
         ("POST PUT DELETE", f"(?:/resumable)?/upload{_BUCKET}/o/?", _UPLOAD),
-        ("GET", f"{_BUCKET}/o/?", Route("list", objects.list_objects)),
-        ("DELETE", _OBJECT, Route("delete", objects.delete_object)),
-        ("PATCH PUT", _OBJECT, Route("patch", objects.update_object)),
-        ("POST", f"{_OBJECT}/compose", Route("compose", copies.compose_object)),
-        ("POST", f"{_SOURCE}/copyTo/{_DESTINATION}", Route("copy", copies.copy_object)),
-        ("POST", f"{_SOURCE}/rewriteTo/{_DESTINATION}", Route("rewrite", copies.rewrite_object)),
+        ("GET", f"{_BUCKET}/o/?", Route("list", objects.list_objects, _LIST)),
+        ("DELETE", _OBJECT, Route("delete", objects.delete_object, _DELETE)),
+        ("PATCH PUT", _OBJECT, Route("patch", objects.update_object, "objects.update")),
+        ("POST", f"{_OBJECT}/compose", Route("compose", copies.compose_object, _COPY)),
+        ("POST", f"{_SOURCE}/copyTo/{_DESTINATION}", Route("copy", copies.copy_object, _COPY)),
+        (
+            "POST",
+            f"{_SOURCE}/rewriteTo/{_DESTINATION}",
+            Route("rewrite", copies.rewrite_object, _COPY),
+        ),
         (
             "POST",
             f"{_BUCKET}/o/(?P<source_name>[^/]+)/moveTo/o/(?P<name>[^/]+)",
-            Route("move", copies.move_object),
+            Route("move", copies.move_object, _WRITE),
         ),
+        ("POST", f"{_OBJECT}/restore", Route("restore", restores.restore_object, _RESTORE)),
+        ("POST", f"{_BUCKET}/o/bulkRestore", Route("restore", restores.restore_objects, _RESTORE)),
         ("POST", "/batch/storage/v1/?", Route("batch", None)),
-        ("GET", "/storage/v1/b/?", Route("bucket", buckets.list_buckets)),
-        ("POST", "/storage/v1/b/?", Route("bucket", buckets.create_bucket)),
-        ("GET", f"{_BUCKET}/?", Route("bucket", buckets.get_bucket)),
-        ("PATCH PUT", f"{_BUCKET}/?", Route("bucket", buckets.update_bucket)),
-        ("DELETE", f"{_BUCKET}/?", Route("bucket", buckets.delete_bucket)),
-        ("GET", f"{_BUCKET}/storageLayout", Route("bucket", buckets.get_layout)),
+        ("GET", "/storage/v1/b/?", Route("bucket", buckets.list_buckets, "buckets.list")),
+        ("POST", "/storage/v1/b/?", Route("bucket", buckets.create_bucket, "buckets.create")),
+        ("GET", f"{_BUCKET}/?", Route("bucket", buckets.get_bucket, "buckets.get")),
+        ("PATCH PUT", f"{_BUCKET}/?", Route("bucket", buckets.update_bucket, "buckets.update")),
+        ("DELETE", f"{_BUCKET}/?", Route("bucket", buckets.delete_bucket, "buckets.delete")),
+        ("GET", f"{_BUCKET}/storageLayout", Route("bucket", buckets.get_layout, _LIST)),
+        ("GET", f"{_BUCKET}/iam/testPermissions", Route("bucket", buckets.test_permissions)),
+        (
+            "POST",
+            f"{_BUCKET}/lockRetentionPolicy",
+            Route("bucket", buckets.lock_retention_policy, "buckets.update"),
+        ),
+        ("GET", f"{_BUCKET}/folders/?", Route("folder", folders.list_folders, "folders.list")),
+        (
+            "POST",
+            f"{_BUCKET}/folders/?",
+            Route("folder", folders.create_folder, "folders.create", finds_name=True),
+        ),
+        ("GET", _FOLDER, Route("folder", folders.get_folder, "folders.get")),
+        ("DELETE", _FOLDER, Route("folder", folders.delete_folder, "folders.delete")),
+        (
+            "POST",
+            f"{_FOLDER}/deleteRecursive",
+            Route("folder", folders.delete_folder_recursively, f"folders.delete {_DELETE}"),
+        ),
+        (
+            "POST",
+            f"{_BUCKET}/folders/(?P<source_name>[^/]+)/renameTo/folders/(?P<name>[^/]+)",
+            Route("folder", folders.rename_folder, "folders.rename folders.create"),
+        ),
+        ("GET", f"{_BUCKET}/operations/(?P<item>[^/]+)", Route("folder", operations.get_operation)),
         ("GET HEAD", "/_internal/healthcheck", Route("", internal.healthcheck)),
         ("PUT", "/_internal/config", Route("", internal.configure)),
         ("PUT POST", "/_internal/reseed", Route("", internal.reseed)),
+        ("POST", "/_internal/cool", Route("", internal.cool)),
         ("POST", "/_internal/delete_all", Route("", internal.delete_all)),
         ("GET", "/_internal/faults", Route("", internal.get_faults)),
         ("POST", "/_internal/faults", Route("", internal.add_fault)),
@@ -136,22 +177,22 @@ def _resolve_xml(request: Request, path: str) -> Route:
         route = _resolve_xml_bucket(request) if bucket else None
     elif "uploadId" in query:
         if method == "PUT" and not _copy_source(request):
-            route = Route("upload_chunk", xml_multipart.upload_part)
+            route = Route("upload_chunk", xml_multipart.upload_part, _WRITE)
         elif method == "POST":
-            route = Route("compose", xml_multipart.complete_upload)
+            route = Route("compose", xml_multipart.complete_upload, _WRITE)
         elif method == "DELETE":
-            route = Route("delete", xml_multipart.abort_upload)
+            route = Route("delete", xml_multipart.abort_upload, _WRITE)
     elif method == "POST" and "uploads" in query:
-        route = Route("start_upload", xml_multipart.start_upload)
+        route = Route("start_upload", xml_multipart.start_upload, _WRITE)
     elif method in ("GET", "HEAD"):
-        route = Route("download" if method == "GET" else "stat", xml_objects.get_object)
+        route = Route("download" if method == "GET" else "stat", xml_objects.get_object, _READ)
     elif method == "PUT" and (source := _copy_source(request)):
         request.source_bucket, _, request.source_name = source.partition("/")
-        route = Route("copy", xml_objects.copy_object)
+        route = Route("copy", xml_objects.copy_object, _COPY)
     elif method == "PUT" and "partNumber" not in query:
-        route = Route("upload", xml_objects.put_object)
+        route = Route("upload", xml_objects.put_object, _WRITE)
     elif method == "DELETE":
-        route = Route("delete", xml_objects.delete_object)
+        route = Route("delete", xml_objects.delete_object, _DELETE)
     if not route:
         raise unsupported("this call of the XML API")
     return route
@@ -159,11 +200,11 @@ def _resolve_xml(request: Request, path: str) -> Route:
 
 def _resolve_xml_bucket(request: Request) -> Route | None:
     if request.method == "GET" and "uploads" not in request.query:
-        return Route("list", xml_buckets.list_objects)
+        return Route("list", xml_buckets.list_objects, _LIST)
     if request.method == "HEAD":
-        return Route("bucket", xml_buckets.head_bucket)
+        return Route("bucket", xml_buckets.head_bucket, "buckets.get")
     if request.method == "POST" and "delete" in request.query:
-        return Route("batch", xml_buckets.delete_objects)
+        return Route("batch", xml_buckets.delete_objects, _DELETE)
     return None
 
 

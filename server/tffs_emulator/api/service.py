@@ -13,12 +13,33 @@ from tffs_emulator.api.messages import Reply, Request, json_reply
 from tffs_emulator.api.routes import Route, resolve
 from tffs_emulator.api.uploads import upload_media
 from tffs_emulator.api.xml_documents import xml_error
+from tffs_emulator.api.xml_objects import put_object
 from tffs_emulator.errors import ApiError, invalid, quoted, unsupported
 from tffs_emulator.request_log import without_secrets
+from tffs_emulator.store.rules import is_zonal
 
-_BATCHABLE = ("stat", "list", "compose", "copy", "rewrite", "move", "patch", "delete", "bucket")
-_REPLAYABLE = ("upload", "delete", "patch", "move")
+_BATCHABLE = (
+    "stat",
+    "list",
+    "compose",
+    "copy",
+    "rewrite",
+    "move",
+    "patch",
+    "delete",
+    "bucket",
+    "folder",
+    "restore",
+)
+_REPLAYABLE = ("upload", "delete", "patch", "move", "folder")
 _UPLOADS = ("upload", "start_upload", "upload_chunk")
+_NOT_IN_ZONES = {
+    "upload": "uploads over JSON",
+    "start_upload": "resumable upload",
+    "compose": "compose",
+    "copy": "copy",
+    "rewrite": "rewrite",
+}
 _MAX_XML_HEAD_BYTES = 16 * 1024
 _CHOICES = {"alt": ("json", "media"), "projection": ("full", "noAcl")}
 
@@ -48,6 +69,9 @@ class Service:
         if not is_session and route.handler is not internal.healthcheck:
             _check_token(request)
             _check_billing(request)
+        request.controls.access.require(*route.needs.split())
+        if route.call in _NOT_IN_ZONES and route.handler is not put_object:
+            _refuse_zonal(request, _NOT_IN_ZONES[route.call])
         if "x-goog-encryption-key" in request.headers:
             raise unsupported("customer-supplied encryption keys")
         if route.call in _UPLOADS:
@@ -61,7 +85,7 @@ class Service:
         if route.handler is None:
             return await run_batch(request, functools.partial(self.answer, in_batch=True))
         token = request.header("X-Goog-Gcs-Idempotency-Token")
-        if not token or route.call not in _REPLAYABLE:
+        if not token or route.call not in _REPLAYABLE or request.method == "GET":
             return await route.handler(request)
         key = (token, request.method, request.target)
         reply = self._replays.get(key) or await route.handler(request)
@@ -107,6 +131,12 @@ def _check_billing(request: Request) -> None:
                 reason="userProjectMissing",
                 code="UserProjectMissing",
             )
+
+
+def _refuse_zonal(request: Request, what: str) -> None:
+    for name in (request.bucket, request.source_bucket):
+        if is_zonal(request.store.buckets.find(name) or {}):
+            raise invalid(f"Zonal buckets are incompatible with {what}.")
 
 
 def _require_length(request: Request) -> None:

@@ -8,12 +8,16 @@ import shutil
 import tempfile
 from pathlib import Path
 
+from cachetools import LRUCache
+
 from tffs_emulator.controls import Controls
 from tffs_emulator.startup import Startup
 from tffs_emulator.store.buckets import Buckets
-from tffs_emulator.store.database import Database
+from tffs_emulator.store.database import TABLES_WITH_CONTENT, Database
+from tffs_emulator.store.folders import Folders
 from tffs_emulator.store.objects import Objects
 from tffs_emulator.store.sessions import Sessions
+from tffs_emulator.values import Json
 
 
 class Store:
@@ -27,14 +31,17 @@ class Store:
         self.database = Database(self._folder, durable=self._is_durable)
         self.blobs = self.database.blobs
         self.buckets = Buckets(self.database, controls)
-        self.objects = Objects(self.database, self.buckets, controls)
+        self.folders = Folders(self.database)
+        self.objects = Objects(self.database, self.buckets, self.folders, controls)
+        self.operations: LRUCache[tuple[str, str], Json] = LRUCache(10_000)  # by bucket and id
         self.sessions = Sessions(self.database)
 
     def clear(self) -> None:
         with self.database.transaction():
-            for table in ("objects", "sessions"):
+            for table in TABLES_WITH_CONTENT:
                 self.database.delete_rows(table, "1")
             self.database.execute("DELETE FROM seeds")
+            self.database.execute("DELETE FROM folders")
             self.buckets.clear()
 
     def close(self) -> None:

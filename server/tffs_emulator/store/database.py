@@ -8,13 +8,16 @@ from pathlib import Path
 
 from tffs_emulator.store.blobs import Blobs, Content, Extent, parse_content
 
-FORMAT_VERSION = 1
 DATABASE_NAME = "tffs-emulator.sqlite"
 _BLOBS_NAME = "tffs-emulator.blobs"
 
+AFTER_ALL_TEXT = b"\xff"  # never part of UTF-8
+BELOW = "bucket = ? AND name >= ? AND name < ?"
+
+# Each script takes a database from one version to the next, starting from an empty one.
 # Names are blobs, so that they sort as UTF-8 bytes and may hold NUL.
-_SCHEMA = f"""
-BEGIN;
+_MIGRATIONS = (
+    """
 CREATE TABLE buckets (name TEXT PRIMARY KEY, resource TEXT NOT NULL);
 CREATE TABLE objects (
     bucket TEXT NOT NULL, name BLOB NOT NULL, generation INTEGER NOT NULL, live INTEGER NOT NULL,
@@ -27,9 +30,26 @@ CREATE TABLE sessions (
 );
 CREATE INDEX sessions_by_age ON sessions (started);
 CREATE TABLE seeds (path BLOB PRIMARY KEY, stamp TEXT NOT NULL);
-PRAGMA user_version = {FORMAT_VERSION};
-COMMIT;
-"""
+""",
+    """
+CREATE TABLE soft_deleted (
+    position INTEGER PRIMARY KEY, weight INTEGER NOT NULL,
+    bucket TEXT NOT NULL, name BLOB NOT NULL, generation INTEGER NOT NULL, expires REAL NOT NULL,
+    resource TEXT NOT NULL, content TEXT NOT NULL
+);
+CREATE INDEX soft_deleted_by_name ON soft_deleted (bucket, name, generation);
+CREATE TABLE folders (
+    bucket TEXT NOT NULL, name BLOB NOT NULL, resource TEXT NOT NULL, PRIMARY KEY (bucket, name)
+);
+""",
+)
+FORMAT_VERSION = len(_MIGRATIONS)
+TABLES_WITH_CONTENT = ("objects", "sessions", "soft_deleted")
+
+
+def below(bucket: str, prefix: str) -> tuple[str, bytes, bytes]:
+    """The values for `BELOW` that select the names starting with `prefix`."""
+    return bucket, prefix.encode(), prefix.encode() + AFTER_ALL_TEXT
 
 
 class Database:
@@ -40,7 +60,9 @@ class Database:
         self._gained: list[Extent] = []
         self._lost: list[Extent] = []
         self.blobs = Blobs(folder / _BLOBS_NAME)
-        rows = self.execute("SELECT content FROM objects UNION ALL SELECT content FROM sessions")
+        rows = self.execute(
+            " UNION ALL ".join(f"SELECT content FROM {table}" for table in TABLES_WITH_CONTENT)
+        )
         self.blobs.recover(parse_content(content) for (content,) in rows)
 
     @contextlib.contextmanager
@@ -94,12 +116,15 @@ def _prepare(connection: sqlite3.Connection, path: Path | None) -> None:
     connection.execute("PRAGMA locking_mode = EXCLUSIVE")
     (version,) = connection.execute("PRAGMA user_version").fetchone()
     is_new = not version and not connection.execute("SELECT 1 FROM sqlite_master").fetchone()
-    if not is_new and version != FORMAT_VERSION:
+    if not is_new and not 1 <= version <= FORMAT_VERSION:
         raise ValueError(
-            f"{path} has format version {version}, and this emulator reads only version "
+            f"{path} has format version {version}, and this emulator reads versions 1 to "
             f"{FORMAT_VERSION}. Use the release that wrote it, or another folder."
         )
     connection.execute(f"PRAGMA journal_mode = {'WAL' if path else 'MEMORY'}")
     connection.execute("PRAGMA synchronous = NORMAL")
     connection.execute("PRAGMA cache_size = -16384")
-    connection.executescript(_SCHEMA if is_new else "BEGIN IMMEDIATE; COMMIT;")
+    steps = "".join(_MIGRATIONS[version:])
+    connection.executescript(
+        f"BEGIN IMMEDIATE; {steps} PRAGMA user_version = {FORMAT_VERSION}; COMMIT;"
+    )

@@ -1,6 +1,7 @@
 """Pages of object listings, each found by index seeks."""
 
 import base64
+import heapq
 import json
 import time
 from collections.abc import Iterator
@@ -8,14 +9,14 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 from tffs_emulator.errors import invalid
-from tffs_emulator.store.database import Database
+from tffs_emulator.store.database import AFTER_ALL_TEXT, BELOW, Database
 from tffs_emulator.store.glob import Glob
 from tffs_emulator.values import MAX_INT64, Json
 
 PAGE_SIZE = 1000
 # A glob that matches little gives a short page, so that it cannot hold up other clients.
 _MAX_SCAN_SECONDS = 0.25
-_AFTER_ALL_TEXT = b"\xff"  # never part of UTF-8
+_FOLDER_QUERY = f"SELECT name, 1, resource FROM folders WHERE {BELOW} ORDER BY name"
 
 
 class Mark(NamedTuple):
@@ -51,6 +52,8 @@ class Selection:
     glob: Glob | None = None
     versions: bool = False
     trailing_delimiter: bool = False
+    soft_deleted: bool = False
+    folders: bool = False  # empty folders are prefixes too
 
 
 @dataclass(slots=True)
@@ -65,7 +68,12 @@ def list_page(database: Database, selection: Selection, after: Mark, limit: int)
     glob = selection.glob
     deadline = time.monotonic() + _MAX_SCAN_SECONDS
     last = after
-    for mark, resource in _entries(database, selection, after):
+    entries = _entries(database, selection, after, _object_query(selection))
+    if selection.folders:
+        folders = _entries(database, selection, after, _FOLDER_QUERY)
+        prefixes = (entry for entry in folders if entry[1] is None)
+        entries = heapq.merge(entries, prefixes, key=lambda entry: entry[0])
+    for mark, resource in entries:
         if mark <= last:
             continue
         is_full = len(page.items) + len(page.prefixes) >= min(limit, PAGE_SIZE)
@@ -82,28 +90,32 @@ def list_page(database: Database, selection: Selection, after: Mark, limit: int)
     return page
 
 
+def _object_query(selection: Selection) -> str:
+    if selection.soft_deleted:
+        source = f"soft_deleted WHERE expires > {time.time()} AND"
+    elif selection.versions:
+        source = "objects WHERE"
+    else:
+        # With generation 1, an object replaced between two pages is not listed twice.
+        source = "objects INDEXED BY live_objects WHERE live AND"
+        return f"SELECT name, 1, resource FROM {source} {BELOW} ORDER BY name"
+    return f"SELECT name, generation, resource FROM {source} {BELOW} ORDER BY name, generation"
+
+
 def _entries(
-    database: Database, selection: Selection, after: Mark
+    database: Database, selection: Selection, after: Mark, query: str
 ) -> Iterator[tuple[Mark, str | None]]:
     """Objects and prefixes (without a resource) in order. A prefix may come more than once."""
     prefix, delimiter = selection.prefix.encode(), selection.delimiter.encode()
     stem = selection.glob.literal_prefix.encode() if selection.glob else b""
     low: bytes | None = max(prefix, stem, selection.start.encode(), after.name)
-    end = selection.end.encode() or _AFTER_ALL_TEXT
-    high = min(prefix + _AFTER_ALL_TEXT, stem + _AFTER_ALL_TEXT, end)
-    source = (
-        "objects WHERE" if selection.versions else "objects INDEXED BY live_objects WHERE live AND"
-    )
-    query = (
-        f"SELECT name, generation, resource FROM {source} bucket = ? AND name >= ? AND name < ? "
-        f"ORDER BY name{', generation' if selection.versions else ''}"
-    )
+    end = selection.end.encode() or AFTER_ALL_TEXT
+    high = min(prefix + AFTER_ALL_TEXT, stem + AFTER_ALL_TEXT, end)
     while low is not None:
         rows = database.execute(query, (selection.bucket, low, high))
         low = None
         for name, generation, resource in rows:
-            # An object replaced between two pages must not be listed twice.
-            mark = Mark(name, generation if selection.versions else 1)
+            mark = Mark(name, generation)
             cut = name.find(delimiter, len(prefix)) if delimiter else -1
             if cut < 0:
                 yield mark, resource
@@ -113,5 +125,5 @@ def _entries(
             if selection.trailing_delimiter and name == folder:
                 yield mark, resource
             else:
-                low = folder + _AFTER_ALL_TEXT
+                low = folder + AFTER_ALL_TEXT
                 break

@@ -4,11 +4,11 @@ import json
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from typing import Literal
 
 from cachetools import TTLCache
 
+from tffs_emulator.access import denial
 from tffs_emulator.controls import Controls
 from tffs_emulator.errors import ApiError, invalid
 from tffs_emulator.store import rules
@@ -16,8 +16,11 @@ from tffs_emulator.store.blobs import Content, Data, parse_content
 from tffs_emulator.store.buckets import Buckets
 from tffs_emulator.store.checksums import combine_crcs, decode_crc, encode_crc, encode_digest
 from tffs_emulator.store.conditions import UNCONDITIONAL, Conditions
-from tffs_emulator.store.database import Database
-from tffs_emulator.values import Json, merge_patch, now, parse_time
+from tffs_emulator.store.database import BELOW, Database, below
+from tffs_emulator.store.folders import Folders
+from tffs_emulator.store.retention import HOLD_RELEASED, require_deletable
+from tffs_emulator.store.soft_deletes import SoftDeletes
+from tffs_emulator.values import Json, merge_patch, now
 
 _MAX_COMPONENT_COUNT = 2**31 - 1
 _ONE_ROW = "bucket = ? AND name = ? AND generation = ?"
@@ -55,7 +58,11 @@ class Target:
 
 
 class Objects:
-    def __init__(self, database: Database, buckets: Buckets, controls: Controls) -> None:
+    def __init__(
+        self, database: Database, buckets: Buckets, folders: Folders, controls: Controls
+    ) -> None:
+        self.soft_deletes = SoftDeletes(database)
+        self._folders = folders
         self._database = database
         self._buckets = buckets
         self._controls = controls
@@ -84,21 +91,36 @@ class Objects:
         self._buckets.get(bucket)
         # Clients that keep a generation in an integer send 0 for "whichever is live".
         found = self.find(bucket, name, generation or None)
+        if not found and "hide_missing" in self._controls.quirks:
+            raise denial("objects.get")
         if not found:
             raise ApiError(404, f"No such object: {bucket}/{name}")
         conditions.check(found.resource)
         return found
 
-    def live_names(self, bucket: str) -> list[str]:
-        query = "SELECT name FROM objects WHERE bucket = ? AND live ORDER BY name"
-        return [name.decode() for (name,) in self._database.execute(query, (bucket,))]
+    def get_soft_deleted(self, bucket: str, name: str, generation: int) -> StoredObject:
+        self._buckets.get(bucket)
+        found = self.soft_deletes.find(bucket, name, generation)
+        if not found:
+            raise ApiError(404, f"No such soft-deleted object: {bucket}/{name}")
+        return StoredObject(*found)
 
-    def check_target(self, target: Target) -> StoredObject | None:
+    def live_names(self, bucket: str, prefix: str = "") -> list[str]:
+        query = f"SELECT name FROM objects WHERE {BELOW} AND live ORDER BY name"
+        return [name.decode() for (name,) in self._database.execute(query, below(bucket, prefix))]
+
+    def check_target(self, target: Target, *, by_client: bool = True) -> StoredObject | None:
         """Refuse a write that would fail now; otherwise return what it would replace."""
-        self._buckets.get(target.bucket)
+        bucket = self._buckets.get(target.bucket)
         rules.check_object_name(target.name)
+        if rules.is_hierarchical(bucket):
+            rules.check_hierarchical_name(target.name)
+            self._folders.require_still(target.bucket, target.name)
+        _check_fields(target.fields, bucket)
         live = self.find(target.bucket, target.name)
         target.conditions.check(live.resource if live else None)
+        if live and by_client:
+            self._controls.access.require("objects.delete")
         return live
 
     def write(
@@ -108,10 +130,10 @@ class Objects:
         *,
         components: int | None = None,
         consumed: Sequence[StoredObject] = (),
-        limited: bool = True,
+        by_client: bool = True,
     ) -> StoredObject:
         """Publish a new generation, and remove the `consumed` ones without a trace."""
-        live = self._admit(target, data.size, consumed, limited=limited)
+        live = self._admit(target, data.size, consumed, by_client=by_client)
         return self._publish(target, data, components, consumed, live)
 
     def copy(self, source: StoredObject, target: Target, *, consume: bool = False) -> StoredObject:
@@ -125,6 +147,8 @@ class Objects:
         classes = {source.resource["storageClass"] for source in sources}
         if len(classes) > 1:
             raise invalid("All source objects of a compose must have the same storage class.")
+        if rules.has_autoclass(self._buckets.get(target.bucket)) and classes != {"STANDARD"}:
+            raise invalid("With Autoclass, the source objects of a compose must be STANDARD.")
         fields = target.fields | {"storageClass": classes.pop()}
         target = Target(target.bucket, target.name, fields, target.conditions)
         consumed = sources if consume else ()
@@ -141,6 +165,8 @@ class Objects:
     def update(self, stored: StoredObject, given: Json, *, merge: bool) -> StoredObject:
         old = stored.resource
         fields = rules.object_fields(merge_patch(old, given) if merge else given)
+        _check_fields(fields, self._buckets.get(old["bucket"]))
+        self._folders.require_still(old["bucket"], old["name"])
         self._limit_rate("update", old["bucket"], old["name"])
         resource = {key: value for key, value in old.items() if key not in rules.OBJECT_FIELDS}
         metageneration = int(old["metageneration"]) + 1
@@ -149,28 +175,42 @@ class Objects:
             "etag": _etag(int(old["generation"]), metageneration),
             "updated": now(),
         }
-        query = f"UPDATE objects SET resource = ? WHERE {_ONE_ROW}"
-        self._database.execute(query, (json.dumps(resource), *stored.key))
-        return StoredObject(resource, stored.content)
+        if old.get("eventBasedHold") and not resource.get("eventBasedHold"):
+            resource[HOLD_RELEASED] = now()
+        return self._replace(stored, resource)
+
+    def cool(self, stored: StoredObject, storage_class: str) -> StoredObject:
+        """Change an object's class in place, as Autoclass and lifecycle rules do."""
+        fields = rules.new_object_fields({"storageClass": storage_class})
+        return self._replace(stored, stored.resource | fields | {"timeStorageClassUpdated": now()})
 
     def delete(self, stored: StoredObject, *, keep_version: bool) -> None:
         bucket = self._buckets.get(stored.resource["bucket"])
-        _require_deletable(stored.resource, bucket)
+        self._require_removable(stored, bucket)
         with self._database.transaction():
             if keep_version:
                 self._retire(stored, bucket)
             else:
                 self._soft_delete(stored, bucket)
 
+    def _replace(self, stored: StoredObject, resource: Json) -> StoredObject:
+        query = f"UPDATE objects SET resource = ? WHERE {_ONE_ROW}"
+        self._database.execute(query, (json.dumps(resource), *stored.key))
+        return StoredObject(resource, stored.content)
+
+    def _require_removable(self, stored: StoredObject, bucket: Json) -> None:
+        require_deletable(stored.resource, bucket)
+        self._folders.require_still(bucket["name"], stored.resource["name"])
+
     def _admit(
-        self, target: Target, size: int, consumed: Sequence[StoredObject], *, limited: bool = True
+        self, target: Target, size: int, consumed: Sequence[StoredObject], *, by_client: bool = True
     ) -> StoredObject | None:
         """Refuse a write, or count it against the rate limit and return what it replaces."""
-        live = self.check_target(target)
+        live = self.check_target(target, by_client=by_client)
         rules.check_object_size(size)
         for doomed in filter(None, (live, *consumed)):
-            _require_deletable(doomed.resource, self._buckets.get(target.bucket))
-        if limited:
+            self._require_removable(doomed, self._buckets.get(target.bucket))
+        if by_client:
             self._limit_rate("write", target.bucket, target.name)
         return live
 
@@ -189,6 +229,8 @@ class Objects:
                 self._database.delete_rows("objects", _ONE_ROW, *source.key)
             if live and all(source.key != live.key for source in consumed):
                 self._retire(live, bucket)
+            if rules.is_hierarchical(bucket):
+                self._folders.make_parents(target.bucket, target.name)
             row = (*stored.key, True, json.dumps(stored.resource))
             self._database.insert_row("objects", row, stored.content)
         return stored
@@ -203,7 +245,8 @@ class Objects:
 
     def _soft_delete(self, stored: StoredObject, bucket: Json) -> None:
         self._database.delete_rows("objects", _ONE_ROW, *stored.key)
-        if int(bucket["softDeletePolicy"]["retentionDurationSeconds"]):
+        if rules.soft_delete_seconds(bucket):
+            self.soft_deletes.keep(stored.resource, stored.content, bucket)
             self._controls.soft_deleted_bytes += stored.size
 
     def _limit_rate(self, mutation: _Mutation, bucket: str, name: str) -> None:
@@ -221,11 +264,12 @@ class Objects:
         generation = self._generation = max(time.time_ns() // 1000, self._generation + 1)
         times = ("timeCreated", "updated", "timeStorageClassUpdated", "timeFinalized")
         where_they_apply = {
-            "md5Hash": data.md5,
+            "md5Hash": None if rules.is_zonal(bucket) else data.md5,
+            "kmsKeyName": bucket.get("encryption", {}).get("defaultKmsKeyName"),
             "componentCount": components,
             "eventBasedHold": bucket.get("defaultEventBasedHold"),
         }
-        return {
+        resource = {
             "kind": "storage#object",
             "id": f"{target.bucket}/{target.name}/{generation}",
             "name": target.name,
@@ -240,29 +284,18 @@ class Objects:
             **{key: value for key, value in where_they_apply.items() if value},
             **target.fields,
         }
+        if rules.has_autoclass(bucket):
+            resource["storageClass"] = "STANDARD"
+        elif rules.is_zonal(bucket):
+            resource["storageClass"] = bucket["storageClass"]
+        return resource
 
 
 def _etag(generation: int, metageneration: int) -> str:
     return encode_digest(generation.to_bytes(8) + metageneration.to_bytes(4))
 
 
-def _require_deletable(resource: Json, bucket: Json) -> None:
-    label = f"Object '{resource['bucket']}/{resource['name']}'"
-    if resource.get("temporaryHold") or resource.get("eventBasedHold"):
-        raise ApiError(
-            403,
-            f"{label} is under an active hold and cannot be deleted or overwritten.",
-            reason="objectUnderActiveHold",
-        )
-    period = int(bucket.get("retentionPolicy", {}).get("retentionPeriod", 0))
-    until = resource.get("retention", {}).get("retainUntilTime")
-    if (period and _age(resource["timeCreated"]) < period) or (until and _age(until) < 0):
-        raise ApiError(
-            403,
-            f"{label} is subject to retention and cannot be deleted or overwritten yet.",
-            reason="retentionPolicyNotMet",
-        )
-
-
-def _age(moment: str) -> float:
-    return (datetime.now(UTC) - parse_time(moment, "time")).total_seconds()
+def _check_fields(fields: Json, bucket: Json) -> None:
+    is_locked = any(fields.get(key) for key in ("temporaryHold", "eventBasedHold", "retention"))
+    if is_locked and rules.is_hierarchical(bucket):
+        raise invalid("An object in a hierarchical bucket cannot have a hold or retention.")

@@ -3,12 +3,17 @@
 import json
 import re
 
-from tffs_emulator.errors import ApiError, invalid, quoted, required, unsupported
-from tffs_emulator.values import Json, expect, format_time, parse_int, parse_time
+from tffs_emulator.errors import ApiError, invalid, quoted, required
+from tffs_emulator.store.retention import MAX_RETENTION_SECONDS
+from tffs_emulator.values import Json, expect, format_exact_time, parse_int, parse_time
 
 MAX_OBJECT_SIZE = 5 << 40
 _MAX_NAME_BYTES = 1024
 _MAX_METADATA_BYTES = 8 * 1024
+_MAX_PATH_BYTES = 512
+_MAX_FOLDER_LEVELS = 50
+_DAY = 24 * 3600
+_ZONAL_CLASS = "RAPID"
 
 HEADER_FIELDS = {
     "contentType": "Content-Type",
@@ -35,13 +40,14 @@ BUCKET_FIELDS: dict[str, type] = {
         (
             "labels", "lifecycle", "versioning", "softDeletePolicy", "billing", "encryption",
             "hierarchicalNamespace", "iamConfiguration", "retentionPolicy", "website", "logging",
+            "autoclass", "customPlacementConfig",
         ),
         dict,
     ),
 }  # fmt: skip
 _STORAGE_CLASSES = (
     "STANDARD", "NEARLINE", "COLDLINE", "ARCHIVE", "MULTI_REGIONAL", "REGIONAL",
-    "DURABLE_REDUCED_AVAILABILITY",
+    "DURABLE_REDUCED_AVAILABILITY", _ZONAL_CLASS,
 )  # fmt: skip
 
 CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
@@ -74,6 +80,38 @@ def check_object_name(name: str) -> None:
         raise invalid(f"Invalid object name: {quoted(name)}", code="InvalidObjectName")
 
 
+def check_hierarchical_name(name: str) -> None:
+    base = name.rpartition("/")[2].encode()
+    if max(len(base), len(name.encode()) - len(base)) > _MAX_PATH_BYTES:
+        raise invalid(
+            f"A folder's path and a base name are limited to {_MAX_PATH_BYTES} bytes each."
+        )
+    if name.count("/") > _MAX_FOLDER_LEVELS:
+        raise invalid(f"Folders can be nested {_MAX_FOLDER_LEVELS} levels deep.")
+
+
+def is_hierarchical(bucket: Json) -> bool:
+    return bool(bucket.get("hierarchicalNamespace", {}).get("enabled"))
+
+
+def is_zonal(bucket: Json) -> bool:
+    return bucket.get("storageClass") == _ZONAL_CLASS
+
+
+def has_autoclass(bucket: Json) -> bool:
+    return bool(bucket.get("autoclass", {}).get("enabled"))
+
+
+def has_uniform_access(bucket: Json) -> bool:
+    setting = bucket.get("iamConfiguration", {}).get("uniformBucketLevelAccess")
+    return isinstance(setting, dict) and bool(setting.get("enabled"))
+
+
+def soft_delete_seconds(bucket: Json) -> int:
+    # Folders of format version 1 may hold any duration.
+    return min(int(bucket["softDeletePolicy"]["retentionDurationSeconds"]), 90 * _DAY)
+
+
 def check_object_size(size: int) -> None:
     if size > MAX_OBJECT_SIZE:
         raise ApiError(413, "The maximum object size is 5 TiB.")
@@ -87,7 +125,7 @@ def object_fields(resource: Json) -> Json:
         if CONTROL_CHARACTER.search(value) or len(value) > _MAX_METADATA_BYTES:
             raise invalid(f"Invalid value for {key}: {quoted(value)}")
     if "customTime" in fields:
-        fields["customTime"] = format_time(parse_time(fields["customTime"], "customTime"))
+        fields["customTime"] = format_exact_time(parse_time(fields["customTime"], "customTime"))
     if until := expect(fields.get("retention", {}).get("retainUntilTime"), str, "retention"):
         parse_time(until, "retainUntilTime")
     if metadata := _custom_metadata(fields.pop("metadata", {})):
@@ -105,8 +143,14 @@ def new_object_fields(resource: Json) -> Json:
 def bucket_fields(resource: Json) -> Json:
     fields = _typed_fields(resource, BUCKET_FIELDS)
     _normalize_storage_class(fields)
-    for group, switch in (("versioning", "enabled"), ("billing", "requesterPays")):
-        expect(fields.get(group, {}).get(switch), bool, f"{group}.{switch}")
+    for group, key, kind in (
+        ("versioning", "enabled", bool),
+        ("autoclass", "enabled", bool),
+        ("hierarchicalNamespace", "enabled", bool),
+        ("billing", "requesterPays", bool),
+        ("encryption", "defaultKmsKeyName", str),
+    ):
+        expect(fields.get(group, {}).get(key), kind, f"{group}.{key}")
     for group, period in (
         ("softDeletePolicy", "retentionDurationSeconds"),
         ("retentionPolicy", "retentionPeriod"),
@@ -114,9 +158,50 @@ def bucket_fields(resource: Json) -> Json:
         if group in fields:
             seconds = parse_int(fields[group].get(period), period) or 0
             fields[group] = fields[group] | {period: str(seconds)}
-    if fields.get("hierarchicalNamespace", {}).get("enabled"):
-        raise unsupported("hierarchical namespace")
+    if is_zonal(fields):
+        fields.setdefault("hierarchicalNamespace", {"enabled": True})
+        fields.setdefault("softDeletePolicy", {"retentionDurationSeconds": "0"})
+    if is_hierarchical(fields):
+        uniform = {"uniformBucketLevelAccess": {"enabled": True}}
+        fields["iamConfiguration"] = uniform | fields.get("iamConfiguration", {})
+    _check_combination(fields)
     return fields
+
+
+def check_periods(fields: Json, old: Json) -> None:
+    """Refuse a new period that is out of GCS's range."""
+
+    def changed(group: str, key: str) -> int:
+        period = fields.get(group, {}).get(key, 0)
+        return 0 if period == old.get(group, {}).get(key) else int(period)
+
+    soft = changed("softDeletePolicy", "retentionDurationSeconds")
+    if soft and not 7 * _DAY <= soft <= 90 * _DAY:
+        raise invalid("Soft delete lasts from 7 to 90 days, or 0 for off.")
+    if changed("retentionPolicy", "retentionPeriod") > MAX_RETENTION_SECONDS:
+        raise invalid("A retention period can be 100 years at most.")
+
+
+def _check_combination(bucket: Json) -> None:
+    clashes: dict[str, object] = {}
+    if is_hierarchical(bucket):
+        clashes |= {
+            "versioning": bucket.get("versioning", {}).get("enabled"),
+            "holds": bucket.get("defaultEventBasedHold"),
+            "a retention policy": bucket.get("retentionPolicy"),
+            "fine-grained access": not has_uniform_access(bucket),
+        }
+    if is_zonal(bucket):
+        clashes |= {
+            "a flat namespace": not is_hierarchical(bucket),
+            "soft delete": soft_delete_seconds(bucket),
+            "Autoclass": has_autoclass(bucket),
+            "requester pays": bucket.get("billing", {}).get("requesterPays"),
+        }
+    for feature, is_asked_for in clashes.items():
+        if is_asked_for:
+            kind = "zonal" if is_zonal(bucket) else "hierarchical"
+            raise invalid(f"A {kind} bucket cannot have {feature}.")
 
 
 def _typed_fields(resource: Json, kinds: dict[str, type]) -> Json:

@@ -22,7 +22,7 @@ def put(
 ) -> StoredObject:
     with store.blobs.draft(hashlib.md5(usedforsecurity=False) if md5 else None) as draft:
         draft.write(chunks)
-        return store.objects.write(target, draft.finish(), limited=False)
+        return store.objects.write(target, draft.finish(), by_client=False)
 
 
 def seed(store: Store, data: Path, *, md5: bool, again: bool = False) -> None:
