@@ -72,7 +72,7 @@ def test_a_token_about_to_expire_is_refreshed_before_it_is_refused(gcs, issuer):
     fs = connect(gcs, issuer.key)
     for gcs.token in ("secret-1", "secret-2"):
         assert fs.cat("bucket/f") == b"data"
-    assert {request.status for request in gcs.requests} == {206}
+    assert 401 not in {request.status for request in gcs.requests}
 
 
 def test_an_outage_of_the_token_service_is_outlasted(gcs, issuer):

@@ -1,143 +1,111 @@
-"""Credentials, through google-auth, which is imported only if they are needed."""
+"""Keeping an access token fresh, for all the threads that share it."""
 
-import json
-import os
-import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
-from tffs.errors import UnauthenticatedError, UnavailableError
+from tffs.backends.gcs import credentials
+from tffs.backends.gcs.turns import Turns
+from tffs.errors import StatusError, UnauthenticatedError, UnavailableError
 from tffs.net.retry import Transient
-from tffs.runtime.fork import PerProcess
-from tffs.runtime.workers import TICK, check_cancelled
+from tffs.runtime.signals import shielded
 
-_SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
+_Result = TypeVar("_Result")
+
 _WHAT_TO_SET = (
     "Set GOOGLE_APPLICATION_CREDENTIALS to a key file, run `gcloud auth application-default "
-    "login`, or pass token= (a key file, google-auth credentials, or 'anon' for public data)"
+    "login`, or pass token= (a key file or google-auth credentials). For public data, go on "
+    "anonymously with token='anon', as in storage_options={'token': 'anon'}"
 )
 # So that a thousand parallel reads do not each repeat a slow search that has just failed.
 _REMEMBER_FAILURE_SECONDS = 2.0
 
 
-class Authorizer(PerProcess):
+class Authorizer:
     def __init__(self, token: Any, timeout: float) -> None:
         self._token, self._timeout = token, timeout
         self._credentials: Any = None
+        self._project: str | None = None
         self._failure: tuple[float, str] | None = None
-        self.project: str | None = None
-        super().__init__()
+        self._ready: tuple[str | None, dict[str, str]] = (None, {})
+        self._turns = Turns()
 
-    def _reset(self) -> None:
-        self._lock = threading.Lock()
+    def ready_headers(self) -> dict[str, str] | None:
+        """What authorizes a request, or None if it takes `headers`. Never blocks or locks."""
+        if self._token == "anon":
+            return {}
+        token, headers = self._ready
+        is_fresh = token and token == self._credentials.token and self._credentials.valid
+        return dict(headers) if is_fresh else None
 
     def headers(self, url: str, method: str, endpoint: str) -> dict[str, str]:
         """What authorizes a request, after refreshing a token that is about to expire."""
-        headers: dict[str, str] = {}
-        if self._token != "anon":
-            with self._using(url) as credentials:
-                credentials.before_request(self.request, method, endpoint, headers)
-        return headers
+        if (ready := self.ready_headers()) is not None:
+            return ready
+        if endpoint.endswith(".googleapis.com"):
+            credentials.check_for_google(url, self._token)
+
+        def authorize(found: Any, request: Any) -> dict[str, str]:
+            headers: dict[str, str] = {}
+            found.before_request(request, method, endpoint, headers)
+            if hasattr(found, "valid"):
+                self._ready = (getattr(found, "token", None), dict(headers))
+            return headers
+
+        return self.use(url, authorize)
 
     def renew(self, url: str, refused: dict[str, str]) -> bool:
         """Replace the token that the server refused. False if there is no other to try."""
-        if self._token == "anon":
-            return False
-        with self._using(url) as credentials:
-            if credentials.token is None or self._is_bare_token():
+
+        def refresh(found: Any, request: Any) -> bool:
+            if getattr(found, "token", None) is None:
                 return False
             current: dict[str, str] = {}
-            credentials.apply(current)
+            found.apply(current)
             if current.get("authorization") == refused.get("authorization"):
-                credentials.refresh(self.request)
+                found.refresh(request)
             return True
 
+        is_fixed = self._token == "anon" or credentials.is_access_token(self._token)
+        return not is_fixed and self.use(url, refresh)
+
     def credentials(self, url: str) -> Any:
-        with self._using(url) as credentials:
-            return credentials
+        return self.use(url, lambda found, _: found)
 
-    def request(self, *args: Any, **kwargs: Any) -> Any:
-        """google-auth's transport, with our timeout and no connection to inherit by a fork."""
-        import requests
-        from google.auth.transport.requests import Request
+    @property
+    def project(self) -> str | None:
+        """The project of the credentials, once loaded. A federated key has to ask for it."""
+        if not self._project and hasattr(self._credentials, "get_project_id"):
+            try:
+                self._project = self.use("", lambda found, request: found.get_project_id(request))
+            except Transient as failure:
+                raise failure.error from None
+        return self._project
 
-        kwargs["timeout"] = min(kwargs.get("timeout") or self._timeout, self._timeout)
-        with requests.Session() as session:
-            return Request(session)(*args, **kwargs)
+    @shielded
+    def use(self, url: str, action: Callable[[Any, Any], _Result]) -> _Result:
+        """Call `action(credentials, transport)`, one thread at a time, raising our errors."""
+        from google.auth.exceptions import GoogleAuthError
 
-    @contextmanager
-    def _using(self, url: str) -> Iterator[Any]:
-        from google.auth import exceptions
+        from tffs.backends.gcs.token_transport import TokenTransport
 
-        while not self._lock.acquire(timeout=TICK):
-            check_cancelled()
-        try:
+        request = TokenTransport(self._timeout)
+        with self._turns.take(), request.session:
             if self._failure and time.monotonic() < self._failure[0]:
                 raise UnauthenticatedError(url, self._failure[1])
-            self._credentials = self._credentials or self._load(url)
-            yield self._credentials
-        except exceptions.GoogleAuthError as error:
-            # Later arguments hold the token service's whole reply.
-            cause = str(error.args[0] if error.args else type(error).__name__).rstrip(".")
-            if _is_transient(error):
-                failure = UnavailableError(url, f"cannot refresh the access token: {cause}")
-                raise Transient(failure, in_doubt=False) from None
-            cause = f"no usable credentials: {cause}. {_WHAT_TO_SET}"
-            self._failure = (time.monotonic() + _REMEMBER_FAILURE_SECONDS, cause)
-            raise UnauthenticatedError(url, cause) from None
-        finally:
-            self._lock.release()
-
-    def _is_bare_token(self) -> bool:
-        token = self._token
-        return isinstance(token, str) and not (
-            token in ("google_default", "cloud")
-            or token.lstrip().startswith(("{", "/", "./", "~"))
-            or token.endswith(".json")
-            or os.path.exists(token)
-        )
-
-    def _load(self, url: str) -> Any:
-        import google.auth
-        from google.auth.credentials import with_scopes_if_required
-
-        token = self._token
-        if token in (None, "google_default"):
-            credentials, self.project = google.auth.default(_SCOPES, self.request)
-        elif token == "cloud":
-            from google.auth import compute_engine
-
-            credentials = compute_engine.Credentials()
-        elif self._is_bare_token():
-            from google.oauth2.credentials import Credentials
-
-            credentials = Credentials(token.strip())
-        elif isinstance(token, str):
-            key = _read_key(url, token)
-            credentials, self.project = google.auth.load_credentials_from_dict(
-                key, _SCOPES, request=self.request
-            )
-        else:
-            credentials = with_scopes_if_required(token, _SCOPES)
-        return credentials
-
-
-def _is_transient(error: Any) -> bool:
-    from google.auth.exceptions import TransportError
-
-    return error.retryable or any(isinstance(e, TransportError) for e in (error, error.__cause__))
-
-
-def _read_key(url: str, token: str) -> Any:
-    is_inline = token.lstrip().startswith("{")
-    try:
-        if is_inline:
-            return json.loads(token)
-        with open(os.path.expanduser(token), "rb") as file:
-            return json.load(file)
-    except (OSError, ValueError) as error:
-        cause = error.strerror if isinstance(error, OSError) else "it is not JSON"
-        name = "given as token=" if is_inline else token
-        raise UnauthenticatedError(url, f"cannot read the key {name}: {cause}") from None
+            try:
+                if self._credentials is None:
+                    self._credentials, self._project = credentials.load(url, self._token, request)
+                return action(self._credentials, request)
+            except StatusError:
+                raise
+            except (GoogleAuthError, ValueError) as error:
+                is_transient, cause = request.is_transient(error), request.explain(error)
+            if not is_transient:
+                cause = f"no usable credentials: {cause}. {_WHAT_TO_SET}"
+                self._failure = (time.monotonic() + _REMEMBER_FAILURE_SECONDS, cause)
+        # Raised out here, since the error above may hold the token service's whole reply.
+        if is_transient:
+            failure = UnavailableError(url, f"cannot refresh the access token: {cause}")
+            raise Transient(failure, in_doubt=False)
+        raise UnauthenticatedError(url, cause)
