@@ -6,13 +6,20 @@ import stat
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tffs.backends.posix import descriptors
+from tffs.backends.posix import descriptors, names
 from tffs.backends.posix.appender import PosixAppendableFile
 from tffs.backends.posix.reader import PosixRandomAccessFile
-from tffs.backends.posix.stats import describe
+from tffs.backends.posix.stats import describe, version_of
 from tffs.backends.posix.writer import PosixWritableFile
 from tffs.core import paths
-from tffs.core.backend import ABSENT, Backend, WritableFile, WriteOptions, version_mismatch
+from tffs.core.backend import (
+    ABSENT,
+    Backend,
+    WritableFile,
+    WriteOptions,
+    changed_after_copy,
+    version_mismatch,
+)
 from tffs.core.stat import Stat
 from tffs.core.statuses import os_errors
 from tffs.errors import AbortedError, InvalidArgumentError, IsDirectoryError, NotDirectoryError
@@ -55,12 +62,12 @@ class PosixBackend(Backend):
             folder = folders.pop()
             try:
                 with os_errors(folder):
-                    names = os.listdir(folder)
+                    found = os.listdir(folder)
             except FileNotFoundError:
                 if folder == url:
                     raise
                 continue
-            for name in names:
+            for name in found:
                 if folder == url and not name.startswith(prefix):
                     continue
                 if not temporaries and paths.is_temporary("/" + name):
@@ -76,7 +83,12 @@ class PosixBackend(Backend):
     def open_random_access(
         self, url: str, *, head: int = 0, tail: int = 0, start: int = 0, known: Stat | None = None
     ) -> PosixRandomAccessFile:
-        return PosixRandomAccessFile(url)
+        try:
+            return PosixRandomAccessFile(url, known)
+        except FileNotFoundError as error:
+            if known:
+                raise AbortedError(url, "it was deleted since it was looked at") from error
+            raise
 
     def has_grown(self, old: Stat, new: Stat) -> bool:
         return bool(old.details["ino"] == new.details["ino"]) and new.size >= old.size
@@ -97,7 +109,12 @@ class PosixBackend(Backend):
         """Begin new content as a copy of the old, positioned at its start."""
         with PosixRandomAccessFile(url) as old:
             writer = PosixWritableFile(url)
-            writer.copy_from(url, old.fileno(), old.size)
+            try:
+                writer.copy_from(url, old.fileno(), old.size)
+                old.check_unchanged()
+            except BaseException:
+                writer.discard()
+                raise
         writer.editable().seek(0)
         return writer
 
@@ -125,13 +142,18 @@ class PosixBackend(Backend):
     def delete_file(self, url: str, known: Stat | None = None) -> None:
         if os.path.isdir(url) and not os.path.islink(url):  # macOS would say EPERM.
             raise IsDirectoryError(url)
-        with os_errors(url):
-            os.unlink(url)
+        self._unlink(url, known)
 
     def delete_moved(self, source: Stat) -> None:
-        if not source.is_link and self.stat(source.url).version != source.version:
-            raise AbortedError(source.url, "it changed after it was copied, so it was kept")
-        self.delete_file(source.url)
+        if not self._unlink(source.url, source):
+            raise changed_after_copy(source.url)
+
+    def _unlink(self, url: str, known: Stat | None) -> bool:
+        with os_errors(url):
+            if known and known.is_link:  # Its version is that of the file that it leads to.
+                link = os.lstat(url)
+                return stat.S_ISLNK(link.st_mode) and names.unlink(url, version_of(link))
+            return names.unlink(url, known.version if known else None)
 
     def delete_dir(self, url: str, known: Stat | None = None) -> None:
         try:
@@ -160,6 +182,7 @@ class PosixBackend(Backend):
                 with PosixRandomAccessFile(source.url) as file:
                     if isinstance(writer, PosixWritableFile) and file.size:
                         writer.copy_from(file.url, file.fileno(), file.size)
+                        file.check_unchanged()
                         continue
                 # Devices, pipes and /proc have no size to go by.
                 with os_errors(source.url), open(source.url, "rb") as stream:
@@ -174,14 +197,10 @@ class PosixBackend(Backend):
             raise InvalidArgumentError(target, f"it is the file that the link {source.url} names")
         try:
             with os_errors(target):
-                if overwrite:
-                    os.replace(source.url, target)
-                elif os.path.lexists(target):
+                if not overwrite and os.path.lexists(target):
                     raise version_mismatch(target, ABSENT)
-                elif source.is_dir and not source.is_link:
-                    os.rename(source.url, target)
-                else:
-                    descriptors.rename_exclusively(source.url, target)
+                is_folder = source.is_dir and not source.is_link
+                names.rename(source.url, target, None if overwrite or is_folder else ABSENT)
                 descriptors.make_entry_durable(target)
         except OSError as error:
             if error.errno != errno.EXDEV or (source.is_dir and not source.is_link):
@@ -213,7 +232,7 @@ class PosixBackend(Backend):
         with os_errors(target):
             os.symlink(os.readlink(source.url), draft)
             try:
-                os.replace(draft, target)
+                names.rename(draft, target)
             except OSError:
                 os.unlink(draft)
                 raise

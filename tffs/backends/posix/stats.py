@@ -6,6 +6,10 @@ import stat
 from tffs.core.stat import Stat
 
 
+def version_of(found: os.stat_result) -> str:
+    return f"{found.st_ino}-{found.st_mtime_ns}-{found.st_size}"
+
+
 def describe(path: str, found: os.stat_result, *, is_link: bool = False) -> Stat:
     is_dir = stat.S_ISDIR(found.st_mode)
     return Stat(
@@ -13,7 +17,7 @@ def describe(path: str, found: os.stat_result, *, is_link: bool = False) -> Stat
         size=0 if is_dir else found.st_size,
         is_dir=is_dir,
         mtime_ns=found.st_mtime_ns,
-        version=f"{found.st_ino}-{found.st_mtime_ns}-{found.st_size}",
+        version=version_of(found),
         is_link=is_link,
         details={
             "created": found.st_ctime,

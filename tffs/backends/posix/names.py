@@ -1,0 +1,100 @@
+"""Changing which file a name holds, so that a version check and the change are one step.
+
+Every tffs process takes the folder's lock to replace or delete a file in it. Other programs do
+not, so against them a check is only as good as the microseconds that follow it.
+"""
+
+import fcntl
+import logging
+import os
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+from tffs.backends.posix import descriptors
+from tffs.backends.posix.stats import version_of
+from tffs.core.backend import ABSENT, version_mismatch
+from tffs.runtime import workers
+from tffs.runtime.signals import shielded
+
+_LONGEST_WAIT = 5.0
+_PAUSE = 0.001
+
+# Folders whose lock another program keeps, as `flock folder command` does.
+_held_by_others: set[str] = set()
+
+
+@shielded
+def publish(draft: str, target: str, if_version: str | None = None) -> None:
+    """Rename a finished draft to `target`, if that is still at `if_version`."""
+    with suppress(OSError):
+        # The kernel's own time is so coarse that a reused inode could repeat an old version.
+        now = time.time_ns()
+        os.utime(draft, ns=(now, now))
+    rename(draft, target, if_version)
+
+
+@shielded
+def rename(source: str, target: str, if_version: str | None = None) -> None:
+    with _locked(source, target):
+        if if_version == ABSENT:
+            descriptors.rename_exclusively(source, target)
+        elif if_version is None or _version_at(target) == if_version:
+            os.replace(source, target)
+        else:
+            raise version_mismatch(target, if_version)
+
+
+@shielded
+def unlink(path: str, if_version: str | None = None) -> bool:
+    """False, with nothing deleted, if the file is at another version."""
+    with _locked(path):
+        if if_version is not None and version_of(os.lstat(path)) != if_version:
+            return False
+        os.unlink(path)
+        return True
+
+
+def _version_at(path: str) -> str:
+    try:
+        return version_of(os.stat(path))
+    except FileNotFoundError:
+        return ABSENT
+
+
+@contextmanager
+def _locked(*files: str) -> Iterator[None]:
+    with ExitStack() as stack:
+        opened: dict[tuple[int, int], tuple[int, str]] = {}
+        for folder in set(map(os.path.dirname, files)):
+            with suppress(OSError):  # A folder can be writable without being readable.
+                descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+                stack.callback(os.close, descriptor)
+                found = os.fstat(descriptor)
+                opened[found.st_dev, found.st_ino] = descriptor, folder
+        for _, (descriptor, folder) in sorted(opened.items()):  # One order, so no deadlock.
+            if _acquire(descriptor, folder):
+                # Closing would not release it while a forked child has the descriptor too.
+                stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
+        yield
+
+
+def _acquire(descriptor: int, folder: str) -> bool:
+    deadline = time.monotonic() + _LONGEST_WAIT
+    while True:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            if folder in _held_by_others:
+                return False
+            if time.monotonic() > deadline:
+                _held_by_others.add(folder)
+                logging.getLogger("tffs").warning(
+                    "%r is locked by another program; going on without its lock", folder
+                )
+            workers.sleep(_PAUSE)
+        except OSError:  # This filesystem has no locks.
+            return False
+        else:
+            _held_by_others.discard(folder)
+            return True
