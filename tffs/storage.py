@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import fields
 from typing import Any, cast
 
 from tffs.backends.gcs.backend import GcsBackend
@@ -13,11 +12,9 @@ from tffs.core import paths
 from tffs.core.backend import Backend
 from tffs.core.stat import Stat
 from tffs.options import Options, read_options
+from tffs.options import StorageOptions as StorageOptions
 from tffs.runtime.budget import MemoryBudget
 from tffs.runtime.counters import Counters
-
-StorageOptions = Mapping[str, Any] | Options | None
-"""What a `storage_options` argument takes."""
 
 _MOST_STORAGES = 64  # Each new credentials object makes a new one.
 
@@ -71,7 +68,7 @@ class Storage:
 
             return ForeignBackend(self._foreign_options)
         built = _BACKENDS[scheme](self)
-        if getattr(self.options, "read_only", False):
+        if self.options.read_only and scheme != paths.LOCAL:  # A download must still land.
             make_read_only(built)
         return self._backends.setdefault(scheme, built)
 
@@ -122,11 +119,6 @@ def storage_for(options: Options) -> Storage:
 
 def get_storage(storage_options: StorageOptions = None, url: str = "/") -> Storage:
     """The storage for these options. With another filesystem's `url`, a mapping is meant for it."""
-    if isinstance(storage_options, Options):
-        # A setting left at its default yields to the environment, as one left out of a dict does.
-        given = ((it, getattr(storage_options, it.name)) for it in fields(Options))
-        changed = {it.name: value for it, value in given if value != it.default}
-        return storage_for(read_options(changed))
-    if paths.is_own(url):
+    if isinstance(storage_options, Options) or paths.is_own(url):
         return storage_for(read_options(storage_options))
     return Storage(read_options(None), storage_options)

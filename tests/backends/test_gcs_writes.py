@@ -174,7 +174,7 @@ def exercise(fs, bucket):
 def test_object_permissions_are_enough(gcs, fs):
     gcs.inject(Fault("status", status=403, call="bucket", times=None))
     exercise(fs, "bucket")
-    assert gcs.faults_fired == 0
+    assert gcs.faults_fired == 1  # The layout is asked once, and a refusal means "flat".
 
 
 def test_who_may_only_create_can_upload(gcs, fs, tmp_path):

@@ -1,7 +1,7 @@
 """What a storage backend promises. URLs are in the form that `paths.resolve` gives."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NoReturn, Self
@@ -66,6 +66,8 @@ class WritableFile(ABC):
     """Serves one thread at a time. In a forked child it refuses writes and publishes nothing."""
 
     url: str
+    published: Stat | None = None
+    """What the last `sync` or `close` stored, where that is known."""
 
     @abstractmethod
     def write(self, data: bytes | memoryview, *, borrow: bool = False) -> None:
@@ -73,6 +75,14 @@ class WritableFile(ABC):
 
         With `borrow`, the caller leaves it unchanged until `close` or `discard`, to save a copy.
         """
+
+    def write_later(self, size: int, produce: Callable[[], bytes | memoryview]) -> None:
+        """Write the `size` bytes that `produce` gives, which may be called on another thread."""
+        self.write(produce())
+
+    def amend(self, options: WriteOptions) -> None:
+        """Change the type and metadata that the file will be published with."""
+        raise InvalidArgumentError(self.url, "metadata cannot be changed on this open file")
 
     @abstractmethod
     def tell(self) -> int: ...
@@ -112,6 +122,8 @@ class Backend(ABC):
 
     is_remote = False
     """Whether each call costs a round trip, so that probes, caches and read-ahead pay."""
+    keeps_metadata = False
+    """Whether a file has a content type and metadata."""
     file_concurrency = 1
     """How many files to stat, list or delete at once."""
 

@@ -1,24 +1,32 @@
 """Google Cloud Storage as a backend."""
 
-import errno
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from tffs import errors
-from tffs.backends.gcs import buckets, folders, resources, signed_urls
+from tffs.backends.gcs import buckets, resources, signed_urls, versions
 from tffs.backends.gcs.api import Api, object_path, quoted_name
 from tffs.backends.gcs.append.queue import AppendQueues
+from tffs.backends.gcs.folders import Folders
 from tffs.backends.gcs.ledger import ledger_of
 from tffs.backends.gcs.mutations import Mutations
 from tffs.backends.gcs.reader import Downloads, GcsRandomAccessFile
 from tffs.backends.gcs.upload.content import Uploads
 from tffs.backends.gcs.upload.file import GcsWritableFile
-from tffs.backends.gcs.upload.parts import Parts
+from tffs.backends.gcs.upload.parts import MOST_SOURCES, Parts
 from tffs.cache.expiring_lru import ExpiringLRUCache
 from tffs.core import paths
-from tffs.core.backend import ABSENT, Backend, WritableFile, WriteOptions
-from tffs.core.stat import Stat
+from tffs.core.backend import (
+    ABSENT,
+    Backend,
+    WritableFile,
+    WriteOptions,
+    changed_after_copy,
+    is_known_folder,
+)
+from tffs.core.stat import PinnedStat, Stat
 from tffs.net.retry import Attempts, Transient
 from tffs.options import Options
 from tffs.runtime.budget import MemoryBudget
@@ -27,7 +35,7 @@ from tffs.runtime.workers import run_each
 
 
 class GcsBackend(Backend):
-    is_remote = True
+    is_remote = keeps_metadata = True
 
     def __init__(
         self,
@@ -37,9 +45,10 @@ class GcsBackend(Backend):
         on_change: Callable[[str], None],
     ) -> None:
         self.api = Api(options, counters)
-        self.file_concurrency = 2 * options.concurrency
+        self.file_concurrency = min(options.concurrency or 128, 128)
         self._on_change = on_change
         self._mutations = Mutations(self.api, self.invalidate)
+        self._folders = Folders(self._mutations)
         self._downloads = Downloads(self.api)
         self._uploads = Uploads(self._mutations, budget)
         self._appends = AppendQueues(self._uploads, self._downloads)
@@ -61,10 +70,10 @@ class GcsBackend(Backend):
         self._listings.clear()
 
     def gauges(self) -> Mapping[str, int]:
-        return getattr(self.api, "gauges", dict)()
+        return self.api.gauges()
 
     def close(self) -> None:
-        getattr(self.api, "close", dict)()
+        self.api.close()
 
     def check_name(self, url: str) -> None:
         paths.check_gcs(url)
@@ -84,41 +93,43 @@ class GcsBackend(Backend):
 
     def create_bucket(self, url: str, fields: Mapping[str, Any] | None = None) -> None:
         buckets.create_bucket(self.api, url, **fields or {})
+        self._mutations.layouts.forget(url)
+        self.invalidate(url)
 
     def sign(self, url: str, seconds: float, **options: Any) -> str:
         return signed_urls.sign(self.api, url, seconds, **options)
 
     def download_url(self, url: str, version: str | None = None) -> str:
-        generation = f"&generation={version}" if version else ""
+        generation = f"&generation={versions.checked(url, version)}" if version else ""
         return f"{self.api.endpoint}/download{object_path(url)}?alt=media{generation}"
 
     def stat_folder(self, url: str) -> Stat:
-        if found := folders.stat_folder(self.api, url):
+        if found := self._folders.stat(url):
             return found
         if not self.is_bucket(url) and self.api.stat(url):
             raise errors.NotDirectoryError(url)
         raise errors.NotFoundError(url)
 
     def with_checksum(self, stat: Stat) -> Stat:
-        if stat.crc32c is None and not stat.is_dir:
-            now = self.api.stat(stat.url)
-            if now and now.version == stat.version:
-                return now
+        if stat.crc32c is None and not stat.is_dir:  # A listing has none under a KMS key.
+            with suppress(errors.NotFoundError):
+                found = versions.stat(self.api, stat.url, stat.version)
+                return replace(stat, crc32c=found.crc32c, details=found.details)
         return stat
 
     def stat(self, url: str) -> Stat:
         return self._stats.lookup_or_compute(url, lambda: self._stat(url))
 
     def _stat(self, url: str) -> Stat:
-        found = self.api.stat(url) if paths.split_gcs(url)[1] else None
-        if found := found or folders.stat_folder(self.api, url):
+        found = self.api.stat(url) if paths.split(url)[1] else None
+        if found := found or self._folders.stat(url):
             return found
         raise errors.NotFoundError(url)
 
     def list(
         self, url: str, *, recursive: bool = False, prefix: str = "", temporaries: bool = False
     ) -> Iterator[Stat]:
-        found = folders.list_folder(self.api, url, recursive, prefix)
+        found = self._folders.entries(url, recursive, prefix)
         if temporaries:
             return found
         visible = (entry for entry in found if not paths.is_temporary(entry.url))
@@ -130,7 +141,9 @@ class GcsBackend(Backend):
         self, url: str, *, head: int = 0, tail: int = 0, start: int = 0, known: Stat | None = None
     ) -> GcsRandomAccessFile:
         quoted_name(url)
-        spans = [(start, start + head)] * bool(head) + [(-tail, None)] * bool(tail)
+        spans: list[tuple[int, int | None]] = [(start, start + head)] if head else []
+        if tail:
+            spans.append((-tail, None))
         if spans and not known and not self._stats.enabled:
             with suppress(errors.OutOfRangeError):  # It is empty, or ends before `start`.
                 file, *others = run_each(lambda span: self._downloads.probe(url, *span), spans)
@@ -141,7 +154,7 @@ class GcsBackend(Backend):
         stat = known or self._stats.lookup_or_compute(url, lambda: self.stat_file(url))
         if stat.is_dir:
             raise errors.IsDirectoryError(url)
-        return GcsRandomAccessFile(self._downloads, stat)
+        return GcsRandomAccessFile(self._downloads, self.with_checksum(stat))
 
     def stat_file(self, url: str) -> Stat:
         if found := self.api.stat(url):
@@ -150,15 +163,18 @@ class GcsBackend(Backend):
 
     def has_grown(self, old: Stat, new: Stat) -> bool:
         """Whether `new` starts with all the bytes of `old`."""
+        old, new = self.with_checksum(old), self.with_checksum(new)
         return GcsRandomAccessFile(self._downloads, old).is_start_of(new, any_writer=True)
 
     def open_writable(self, url: str, options: WriteOptions | None = None) -> WritableFile:
         quoted_name(url)
+        self._mutations.layouts.check_writable(url)
         options = options or WriteOptions()
         resource = resources.from_options(url, options)
         return GcsWritableFile(self._uploads, self._downloads, url, resource, options.if_version)
 
     def open_appendable(self, url: str, options: WriteOptions | None = None) -> WritableFile:
+        self._mutations.layouts.check_writable(url)
         return self._appends.open(url, resources.from_options(url, options or WriteOptions()))
 
     def touch(self, url: str) -> None:
@@ -166,70 +182,61 @@ class GcsBackend(Backend):
 
     def create_dir(self, url: str, mode: int = 0o777) -> None:
         """A bucket is never created here."""
-        if not self._create_marker(url) or not paths.split_gcs(url)[1]:
+        if not self._folders.create(url):
             raise errors.AlreadyExistsError(url)
 
     def create_dirs(self, url: str) -> None:
         try:
-            self._create_marker(url)
+            self._folders.create(url)
         except errors.AlreadyExistsError:
             raise errors.NotDirectoryError(url, "a file is in the way") from None
 
-    def _create_marker(self, url: str) -> bool:
-        """False if the folder exists; AlreadyExistsError if a file does."""
-        if folders.stat_folder(self.api, url):
-            return False
-        if self.api.stat(url):
-            raise errors.AlreadyExistsError(url)
-        try:
-            self._mutations.upload(url + "/", [], {}, ABSENT)
-        except errors.AlreadyExistsError:
-            return False
-        return True
+    def has_real_folders(self, url: str) -> bool:
+        return self._folders.are_real(url)
 
     def ensure_parent(self, url: str) -> None:
         """An object's name implies its folders."""
 
     def delete_file(self, url: str, known: Stat | None = None) -> None:
         quoted_name(url)
-        doomed = known or self._stat(url)
+        try:
+            doomed = known or self.stat_file(url)
+        except errors.NotFoundError:
+            if is_known_folder(self, url):
+                raise errors.IsDirectoryError(url) from None
+            raise
         if doomed.is_dir:
             raise errors.IsDirectoryError(url)
         attempts = Attempts(self.api.retry)
         while not self._mutations.delete(url, doomed.version):
             # Whatever replaced it is someone's newer write. Only appended to, it is the same file.
             now = self.api.stat(url)
-            if now is None or ledger_of(now).lineage != ledger_of(doomed).lineage:
+            if now is None or isinstance(doomed, PinnedStat):
+                return
+            if ledger_of(now).lineage != ledger_of(doomed).lineage:
                 return
             busy = errors.AbortedError(url, "it keeps being appended to")
             attempts.pause_after(Transient(busy, in_doubt=False), longest=0)
             doomed = now
 
     def delete_dir(self, url: str, known: Stat | None = None) -> None:
-        """A folder with no objects is no error, since it vanished with its last one."""
-        prefix = paths.split_gcs(url + "/")[1]
-        if known:
-            if known.version and prefix:
-                self._mutations.delete(url + "/", known.version)
-            return
-        found = folders.first_objects(self.api, url, 2)
-        if any(entry.url != url for entry in found):
-            raise errors.FailedPreconditionError(url, errno=errno.ENOTEMPTY)
-        if not prefix:
-            buckets.delete_bucket(self.api, url)
-            self.invalidate(url)
-        elif found:
-            self._mutations.delete(url + "/", found[0].version)
-        elif self.api.stat(url):
-            raise errors.NotDirectoryError(url)
+        self._folders.delete(url, known)
+
+    def rename_folder(self, source: str, target: str) -> bool:
+        if not self.can_copy(source, target):
+            return False
+        try:
+            return self._folders.rename(source, paths.check_gcs(target))
+        finally:
+            self.invalidate_all()
 
     def copy(self, source: Stat, target: str, *, overwrite: bool = True) -> None:
-        if source.url == target and overwrite:
+        if source.url == target and overwrite and not isinstance(source, PinnedStat):
             raise errors.InvalidArgumentError(target, "it is the same file as the source")
         self._following(source, lambda stat: self._copy(stat, target, overwrite))
 
     def _copy(self, source: Stat, target: str, overwrite: bool) -> Stat:
-        self._mutations.copy(source, target, None if overwrite else ABSENT)
+        self._mutations.copy(self.with_checksum(source), target, None if overwrite else ABSENT)
         return source
 
     def rename(self, source: Stat, target: str, *, overwrite: bool = True) -> None:
@@ -237,7 +244,10 @@ class GcsBackend(Backend):
             if not overwrite:
                 raise errors.AlreadyExistsError(target)
             return
-        if paths.split_gcs(source.url)[0] == paths.split_gcs(target)[0]:
+        if isinstance(source, PinnedStat):  # GCS moves only the live generation.
+            self.delete_moved(self._copy(source, target, overwrite))
+            return
+        if paths.split(source.url)[0] == paths.split(target)[0]:
             condition = None if overwrite else ABSENT
             # Some emulators have no move call. Its refusal changed nothing, so a copy can follow.
             with suppress(errors.NotFoundError, errors.InvalidArgumentError, errors.InternalError):
@@ -247,8 +257,10 @@ class GcsBackend(Backend):
 
     def delete_moved(self, source: Stat) -> None:
         """Delete exactly the version that was copied, lest bytes appended since be lost."""
-        if not self._mutations.delete(source.url, source.version) and self.api.stat(source.url):
-            raise errors.AbortedError(source.url, "it changed after it was copied, so it was kept")
+        if isinstance(source, PinnedStat):
+            self._mutations.delete(source.url, source.version, for_good=True)
+        elif not self._mutations.delete(source.url, source.version) and self.api.stat(source.url):
+            raise changed_after_copy(source.url)
 
     def _following(self, source: Stat, action: Callable[[Stat], Stat]) -> Stat:
         """Act on a pinned source, and again on its successor if it changed first."""
@@ -257,7 +269,7 @@ class GcsBackend(Backend):
             try:
                 return action(source)
             except (FileNotFoundError, FileExistsError, errors.FailedPreconditionError):
-                now = self.stat_file(source.url)
+                now = source if isinstance(source, PinnedStat) else self.stat_file(source.url)
                 if now.version == source.version:
                     raise
             busy = errors.AbortedError(source.url, "it keeps changing")
@@ -266,6 +278,8 @@ class GcsBackend(Backend):
 
     def patch(self, url: str, fields: Mapping[str, Any]) -> Stat:
         """Change an object's metadata, and never that of one which has replaced it."""
+        if self.is_bucket(url):
+            return buckets.patch_bucket(self.api, url, fields)
         query = {"ifGenerationMatch": self.stat_file(url).version}
         try:
             reply = self.api.retry.run(
@@ -279,8 +293,36 @@ class GcsBackend(Backend):
         resource = resources.from_options(target, options)
         if not options.content_type and (first := sources[0].details.get("contentType")):
             resource["contentType"] = first
+        sources = (
+            run_each(self.with_checksum, sources)
+            if any(it.crc32c is None for it in sources)
+            else sources
+        )
         parts = Parts(self._mutations, target, resources.placement(sources[0].details) | resource)
         try:
-            parts.join(sources, options.if_version, consume=False)
+            if len(sources) <= MOST_SOURCES or parts.are_possible():
+                parts.join(sources, options.if_version, consume=False)
+            else:  # More would take temporaries, which could not be deleted here.
+                super().concatenate(
+                    sources, target, replace(options, content_type=resource["contentType"])
+                )
         finally:
             parts.discard()
+
+    def stat_version(self, url: str, version: str) -> PinnedStat:
+        return versions.stat(self.api, url, version)
+
+    def list_versions(
+        self, url: str, *, recursive: bool = False, prefix: str = "", soft_deleted: bool = False
+    ) -> Iterator[Stat]:
+        return versions.below(self.api, url, recursive, prefix, soft_deleted)
+
+    def delete_version(self, url: str, version: str) -> None:
+        self._mutations.delete(url, self.stat_version(url, version).version, for_good=True)
+
+    def restore(self, url: str, version: str | None = None, *, overwrite: bool = False) -> Stat:
+        quoted_name(url)
+        return versions.restore(self._mutations, url, version, overwrite)
+
+    def as_of(self, url: str, version: str) -> Backend:
+        return versions.Snapshot(self, self.api, self.stat_version(url, version))

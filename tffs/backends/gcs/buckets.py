@@ -1,13 +1,17 @@
 """Calls on buckets, which no work on objects depends on."""
 
 import errno
+from collections.abc import Mapping
 from typing import Any
 
 from tffs import errors
 from tffs.backends.gcs.api import Api, bucket_path
+from tffs.backends.gcs.commits import Doubt
 from tffs.core import paths
+from tffs.core.backend import missing_bucket
 from tffs.core.stat import Stat
-from tffs.net.retry import Transient
+
+_IN_THE_QUERY = ("predefinedAcl", "predefinedDefaultObjectAcl", "enableObjectRetention")
 
 
 def list_buckets(api: Api) -> list[Stat]:
@@ -17,23 +21,28 @@ def list_buckets(api: Api) -> list[Stat]:
 
 
 def create_bucket(api: Api, url: str, location: str | None = None, **fields: Any) -> None:
-    document = {"name": paths.split_gcs(url)[0]} | ({"location": location} if location else {})
-    document |= fields
-    query = {"project": api.project(url)}
-    in_doubt = False
+    given = {"name": paths.split(url)[0], "location": location, **fields}
+    document = {name: value for name, value in given.items() if value is not None}
+    query = {name: document.pop(name, None) for name in _IN_THE_QUERY}
+    query = {name: "true" if value is True else value or None for name, value in query.items()}
+    query["project"], doubt = api.project(url), Doubt()
 
-    def attempt() -> None:
-        nonlocal in_doubt
-        try:
-            api.call(url, "POST", "/storage/v1/b", query, document=dict(document))
-        except Transient as failure:
-            in_doubt |= failure.in_doubt
-            raise
-        except errors.AbortedError as error:
-            if not in_doubt:
-                raise errors.AlreadyExistsError(url, str(error.strerror)) from error
+    def send() -> None:
+        api.call(url, "POST", "/storage/v1/b", query, document=document)
 
-    api.retry.run(attempt)
+    try:
+        api.retry.run(lambda: doubt.watch(send))
+    except errors.AbortedError as error:
+        if not doubt:
+            raise errors.AlreadyExistsError(url, str(error.strerror)) from error
+
+
+def patch_bucket(api: Api, url: str, fields: Mapping[str, Any]) -> Stat:
+    try:
+        reply = api.retry.run(lambda: api.call(url, "PATCH", bucket_path(url), document={**fields}))
+    except errors.NotFoundError as error:
+        raise missing_bucket(url) from error
+    return Stat(url, is_dir=True, details=reply)
 
 
 def delete_bucket(api: Api, url: str) -> None:
@@ -43,4 +52,5 @@ def delete_bucket(api: Api, url: str) -> None:
     except errors.NotFoundError:
         pass
     except errors.AbortedError as error:
-        raise errors.FailedPreconditionError(url, errno=errno.ENOTEMPTY) from error
+        cause = "the bucket is not empty, or holds noncurrent versions"
+        raise errors.FailedPreconditionError(url, cause, errno.ENOTEMPTY) from error

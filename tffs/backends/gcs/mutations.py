@@ -4,50 +4,36 @@ import json
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 
-from cachetools import LRUCache
-
 from tffs import errors
+from tffs.backends.gcs import commits
 from tffs.backends.gcs.api import Api, Query, bucket_path, object_path, quoted_name
+from tffs.backends.gcs.layouts import Layouts
 from tffs.backends.gcs.ledger import Ledger, ledger_of, new_id
 from tffs.backends.gcs.resources import (
     DEFAULT_CONTENT_TYPE,
     Resource,
     describe,
-    encode_checksum,
     inheritable,
+    split_off_query,
     timestamp,
 )
-from tffs.core import paths
-from tffs.core.backend import ABSENT, version_mismatch
-from tffs.core.checksums import combine, crc32c
+from tffs.core import checksums, paths
+from tffs.core.backend import missing_bucket, version_mismatch
 from tffs.core.stat import Stat
 from tffs.net.retry import Transient
 from tffs.net.transport import Body
-from tffs.runtime.fork import PerProcess
+from tffs.runtime.signals import shielded
 from tffs.runtime.workers import run_each
 
 # The server is silent while it composes or rewrites, for up to 30 s.
 _SLOW_CALL_PATIENCE = 6
 _CLEANUP_SECONDS = 2.0
 _CLEANUP_WAIT = 0.5
-
-
-def checksum_of(body: Body) -> int:
-    checksum = 0
-    for piece in body:
-        checksum = crc32c(piece, checksum)
-    return checksum
-
-
-def joined_checksum(sources: Iterable[Stat]) -> int:
-    checksum = 0
-    for source in sources:
-        checksum = combine(checksum, source.crc32c or 0, source.size)
-    return checksum
+_MOST_REMEMBERED = 4096
 
 
 def verified(stat: Stat, checksum: int | None) -> Stat:
@@ -56,17 +42,15 @@ def verified(stat: Stat, checksum: int | None) -> Stat:
     return stat
 
 
-class Mutations(PerProcess):
+class Mutations:
     """The `*_once` methods make a single attempt; `publish` retries one without harm."""
 
     def __init__(self, api: Api, on_change: Callable[[str], None]) -> None:
-        self.api, self.on_change = api, on_change
+        self.api, self.on_change, self.layouts = api, on_change, Layouts(api)
+        self.buckets_with_parts: set[str] = set()
+        """Where the last trial of temporaries succeeded."""
         self._deletes_sources: bool | None = None
-        super().__init__()
-
-    def _reset(self) -> None:
-        self._lock = threading.Lock()
-        self._last_written: LRUCache[str, str] = LRUCache(1024)
+        self._last_written: dict[str, str] = {}
 
     def publish(
         self,
@@ -75,54 +59,32 @@ class Mutations(PerProcess):
         send: Callable[[str | None], Stat],
         is_ours: Callable[[Stat], bool],
     ) -> Stat:
-        """Call `send(generation condition)` until the write is known to have landed, or not to.
+        """Commit a write that a lost race ends, and that never undoes a newer one."""
+        began, our_last = time.time(), self._last_written.get(url)
 
-        After an attempt that may have landed, look first, and resend only over what was there.
-        """
-        began, condition, in_doubt = time.time(), if_version, False
-        with self._lock:
-            our_last = self._last_written.get(url)
-
-        def attempt() -> Stat:
-            nonlocal condition, in_doubt
-            if in_doubt:
-                found = self._look(url)
-                if found and is_ours(found):
-                    return found
-                if condition is None:
-                    if found and found.version != our_last and self._is_newer(found, began):
-                        raise _overtaken(url)
-                    condition = found.version if found else ABSENT
-            try:
-                return send(condition)
-            except Transient as failure:
-                in_doubt |= failure.in_doubt
-                raise
-            except (errors.FailedPreconditionError, errors.NotFoundError) as error:
-                # An earlier attempt may have landed late, after we looked.
-                if in_doubt and (found := self._look(url)) and is_ours(found):
-                    return found
-                if condition is None or not is_lost_race(error):
-                    raise
-                refusal = (
-                    _overtaken(url) if if_version is None else version_mismatch(url, condition)
-                )
-                raise refusal from error
+        def spare_newer(found: Stat | None) -> None:
+            if found and found.version != our_last and self._is_newer(found, began):
+                raise _overtaken(url)
 
         try:
-            stat = self.api.retry.run(attempt)
+            stat = commits.commit(
+                self.api,
+                url,
+                if_version,
+                send,
+                lambda found: found is not None and is_ours(found),
+                before_resend=spare_newer,
+            )
+        except commits.LostRace as race:
+            refusal = _overtaken(url) if if_version is None else version_mismatch(url, if_version)
+            raise refusal from race.__cause__
         finally:
             self.on_change(url)
         if not paths.is_temporary(url):
-            with self._lock:
-                self._last_written[url] = stat.version
+            if len(self._last_written) >= _MOST_REMEMBERED:
+                self._last_written = {}
+            self._last_written[url] = stat.version
         return stat
-
-    def _look(self, url: str) -> Stat | None:
-        try:
-            return self.api.stat_once(url)
-        except errors.PermissionDeniedError:  # Who may only create can still resend over nothing.
-            return None
 
     def _is_newer(self, found: Stat, began: float) -> bool:
         return timestamp(found.details.get("timeCreated")) > self.api.server_time(began)
@@ -145,7 +107,7 @@ class Mutations(PerProcess):
         return stat if ledger_of(stat).commit else verified(stat, checksum)
 
     def upload(self, url: str, body: Body, resource: Resource, if_version: str | None) -> Stat:
-        checksum, size = checksum_of(body), sum(map(len, body))
+        checksum, size = checksums.checksum_of(body), sum(map(len, body))
         send = partial(self.upload_once, url, body, checksum)
         return self.publish_new(url, if_version, resource, size, checksum, send)
 
@@ -153,14 +115,11 @@ class Mutations(PerProcess):
         self, url: str, body: Body, checksum: int, resource: Resource, condition: str | None
     ) -> Stat:
         """The server refuses bytes that do not match `checksum`."""
-        name = paths.split_gcs(url)[1]
+        name = paths.split(url)[1]
         quoted_name(url)
-        document = resource | {"name": name, "crc32c": encode_checksum(checksum)}
-        query = {
-            "uploadType": "multipart",
-            "ifGenerationMatch": condition,
-            "kmsKeyName": document.pop("kmsKeyName", None),
-        }
+        document, query = split_off_query(resource)
+        document |= {"name": name, "crc32c": checksums.encode(checksum)}
+        query |= {"uploadType": "multipart", "ifGenerationMatch": condition}
         boundary = os.urandom(16).hex()
         opening = (
             f"--{boundary}\r\nContent-Type: application/json; charset=UTF-8\r\n\r\n"
@@ -168,15 +127,25 @@ class Mutations(PerProcess):
             f"Content-Type: {document.get('contentType', DEFAULT_CONTENT_TYPE)}\r\n\r\n"
         )
         self.api.counters.add("bytes_written", sum(map(len, body)))
-        reply = self.api.call(
-            url,
-            "POST",
-            f"/upload{bucket_path(url)}/o",
-            query,
-            headers={"Content-Type": f"multipart/related; boundary={boundary}"},
-            body=[opening.encode(), *body, f"\r\n--{boundary}--\r\n".encode()],
-        )
+        with self.uploading(url):
+            reply = self.api.call(
+                url,
+                "POST",
+                f"/upload{bucket_path(url)}/o",
+                query,
+                headers={"Content-Type": f"multipart/related; boundary={boundary}"},
+                body=[opening.encode(), *body, f"\r\n--{boundary}--\r\n".encode()],
+            )
         return describe(url, reply)
+
+    @contextmanager
+    def uploading(self, url: str) -> Iterator[None]:
+        """Around a request that begins an upload, to name what is wrong with its bucket."""
+        try:
+            with self.layouts.explaining_refusals(url):
+                yield
+        except errors.NotFoundError as error:
+            raise missing_bucket(url) from error
 
     def compose_once(
         self,
@@ -187,16 +156,12 @@ class Mutations(PerProcess):
         condition: str | None,
         metageneration: str | None = None,
     ) -> Stat:
-        destination = dict(resource)
-        query = {
-            "ifGenerationMatch": condition,
-            "ifMetagenerationMatch": metageneration,
-            "kmsKeyName": destination.pop("kmsKeyName", None),
-        }
+        destination, query = split_off_query(resource, "destinationPredefinedAcl")
+        query |= {"ifGenerationMatch": condition, "ifMetagenerationMatch": metageneration}
         document: Resource = {
             "destination": {"contentType": DEFAULT_CONTENT_TYPE} | destination,
             "sourceObjects": [
-                {"name": paths.split_gcs(source.url)[1], "generation": source.version}
+                {"name": paths.split(source.url)[1], "generation": source.version}
                 for source in sources
             ],
         }
@@ -207,7 +172,8 @@ class Mutations(PerProcess):
 
     def _slow_call(self, url: str, path: str, query: Query, document: Resource) -> Resource:
         patience = _SLOW_CALL_PATIENCE * self.api.options.idle_timeout
-        return self.api.call(url, "POST", path, query, document=document, patience=patience)
+        with self.layouts.explaining_refusals(url):
+            return self.api.call(url, "POST", path, query, document=document, patience=patience)
 
     def copy(self, source: Stat, url: str, if_version: str | None) -> Stat:
         path = f"{object_path(source.url)}/rewriteTo{object_path(url).removeprefix('/storage/v1')}"
@@ -240,7 +206,7 @@ class Mutations(PerProcess):
             return describe(url, reply)
 
         def is_ours(found: Stat) -> bool:
-            same = (found.size, found.crc32c) == (source.size, source.crc32c)
+            same = found.size == source.size and source.crc32c in (None, found.crc32c)
             left = self.api.stat_once(source.url) if same else source
             return left is None or left.version != source.version
 
@@ -250,40 +216,60 @@ class Mutations(PerProcess):
         finally:
             self.on_change(source.url)
 
-    def delete(self, url: str, generation: str | None, timeout: float | None = None) -> bool:
-        """Delete the live object if it is at `generation`. False if it was not, or seemed not."""
-        query = {"ifGenerationMatch": generation}
+    def delete(
+        self, url: str, generation: str, timeout: float | None = None, *, for_good: bool = False
+    ) -> bool:
+        """Delete the live object if it is at `generation`. False if it was not, or seemed not.
+
+        With `for_good`, and for a temporary, versioning keeps nothing, and it need not be live.
+        """
+        for_good = for_good or paths.is_temporary(url)
+        query = {"generation" if for_good else "ifGenerationMatch": generation}
         try:
             self.api.retry.run(
                 lambda: self.api.call(url, "DELETE", object_path(url), query, patience=timeout),
                 timeout,
             )
-        except (errors.NotFoundError, errors.FailedPreconditionError) as error:
-            if not (isinstance(error, errors.NotFoundError) or is_lost_race(error)):
+        except errors.NotFoundError:
+            return False
+        except errors.FailedPreconditionError as error:
+            if for_good or not commits.is_outdated(self.api, url, generation, error):
                 raise
             return False
         finally:
             self.on_change(url)
         return True
 
-    def confirm_consumed(self, temporaries: Sequence[str]) -> None:
+    def confirm_consumed(self, temporaries: Sequence[Stat]) -> None:
         """After a compose with `deleteSourceObjects`, which some emulators silently ignore."""
         with suppress(errors.StatusError):
             if self._deletes_sources is None:
-                self._deletes_sources = not self.delete(temporaries[0], None, _CLEANUP_SECONDS)
+                first = temporaries[0]
+                self._deletes_sources = not self.delete(first.url, first.version, _CLEANUP_SECONDS)
             if not self._deletes_sources:
-                self.discard(temporaries)
+                self.discard({it.url: it.version for it in temporaries})
 
+    @shielded
     def discard(
-        self, temporaries: Sequence[str], first: Callable[[], object] | None = None
+        self, temporaries: Mapping[str, str | None], first: Callable[[], object] | None = None
     ) -> None:
-        """Try to delete temporaries, holding the caller up briefly. `tffs gc` gets the rest."""
+        """Try to delete temporaries, holding the caller up briefly. `tffs gc` gets the rest.
+
+        Each comes with its generation, or None if the reply that would have told it never came.
+        """
+
+        def delete(url: str) -> None:
+            with suppress(errors.StatusError):
+                if version := temporaries[url]:
+                    self.delete(url, version, _CLEANUP_SECONDS)
+                elif found := self.api.retry.run(lambda: self.api.stat_once(url), _CLEANUP_SECONDS):
+                    self.delete(url, found.version, _CLEANUP_SECONDS)
 
         def clean_up() -> None:
             with suppress(errors.StatusError, Transient):
                 if first:
                     first()
-                run_each(lambda url: self.delete(url, None, _CLEANUP_SECONDS), temporaries)
+                run_each(delete, temporaries)
 
         if temporaries or first:
             # In a thread, so that neither Ctrl-C nor a cancelled batch waits on a dead network.
@@ -296,9 +282,7 @@ class Mutations(PerProcess):
 
 
 def is_lost_race(error: errors.StatusError) -> bool:
-    """An organization policy's refusal and an unknown host share the status, and are no race."""
-    cause = str(error.strerror)
-    return cause.endswith("(HTTP 412)") and "constraint" not in cause.lower()
+    return error.http_status == 412 and error.reason == "conditionNotMet"
 
 
 def _overtaken(url: str) -> errors.AbortedError:

@@ -1,17 +1,18 @@
 """GCS object resources, to and from our own values."""
 
-import base64
 import re
+import time
 from collections.abc import Mapping
 from datetime import datetime
-from typing import Any
+from typing import Any, TypeVar
 
-from tffs.core import paths
+from tffs.core import checksums, paths
 from tffs.core.backend import WriteOptions
 from tffs.core.stat import Stat
 from tffs.errors import DataLossError, InvalidArgumentError
 
 Resource = dict[str, Any]
+_Stat = TypeVar("_Stat", bound=Stat)
 
 SETTABLE_FIELDS = (
     "cacheControl",
@@ -25,12 +26,7 @@ LEDGER_KEY = "tffs-ledger"
 DEFAULT_CONTENT_TYPE = "application/octet-stream"
 
 
-def encode_checksum(checksum: int) -> str:
-    return base64.b64encode(checksum.to_bytes(4, "big")).decode()
-
-
-def decode_checksum(text: str | None) -> int | None:
-    return int.from_bytes(base64.b64decode(text), "big") if text else None
+decode_checksum = checksums.decode
 
 
 def timestamp(text: str | None) -> float:
@@ -38,22 +34,43 @@ def timestamp(text: str | None) -> float:
 
 
 def describe(url: str, resource: Any) -> Stat:
+    return describe_as(Stat, url, resource)
+
+
+def describe_as(kind: type[_Stat], url: str, resource: Any) -> _Stat:
     """An object from a reply about `url`. A marker, whose name ends in a slash, is its folder."""
     try:
         name: str = resource["name"]
         is_marker = name.endswith("/")
-        return Stat(
-            f"{paths.GCS}{paths.split_gcs(url)[0]}/{name.removesuffix('/')}",
-            size=0 if is_marker else int(resource["size"]),
+        return kind(
+            f"{paths.GCS}{paths.split(url)[0]}/{name.removesuffix('/')}",
+            size=0 if is_marker else int(resource.get("size", 0)),  # Some servers omit a zero.
             is_dir=is_marker,
             mtime_ns=round(timestamp(resource.get("updated")) * 1e6) * 1000,
             version=str(resource["generation"]),
-            crc32c=decode_checksum(resource.get("crc32c")),
+            crc32c=checksums.decode(resource.get("crc32c")),
             details=resource,
         )
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         cause = "the server's reply describes no object; is it a GCS endpoint?"
         raise DataLossError(url, cause) from error
+
+
+def is_locked(resource: Mapping[str, Any]) -> bool:
+    """Whether a hold or a retention period forbids deleting, replacing or appending."""
+    ends = (
+        resource.get("retentionExpirationTime"),
+        resource.get("retention", {}).get("retainUntilTime"),
+    )
+    is_held = resource.get("eventBasedHold") or resource.get("temporaryHold")
+    return bool(is_held) or max(map(timestamp, ends)) > time.time()
+
+
+def split_off_query(resource: Resource, acl: str = "predefinedAcl") -> tuple[Resource, Resource]:
+    """A write's document, and the fields that GCS wants in the query. `acl` names one of them."""
+    document = dict(resource)
+    names = {"kmsKeyName": "kmsKeyName", acl: "predefinedAcl"}
+    return document, {name: document.pop(field, None) for name, field in names.items()}
 
 
 def public_fields(resource: Mapping[str, Any]) -> Resource:

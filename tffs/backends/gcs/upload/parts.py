@@ -1,18 +1,21 @@
 """Temporary objects, and composing any number of objects into one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from tffs import errors
-from tffs.backends.gcs.mutations import Mutations, checksum_of, joined_checksum, verified
-from tffs.backends.gcs.resources import Resource, placement
+from tffs.backends.gcs.mutations import Mutations, verified
+from tffs.backends.gcs.resources import Resource, is_locked, placement
+from tffs.backends.gcs.turns import Turns
 from tffs.core import paths
 from tffs.core.backend import ABSENT
+from tffs.core.checksums import checksum_of, joined
 from tffs.core.stat import Stat
 from tffs.net.transport import Body
+from tffs.runtime.signals import shielded
 from tffs.runtime.workers import run_each
 
-_MOST_SOURCES = 32
+MOST_SOURCES = 32
 _REFUSALS = (
     errors.PermissionDeniedError,
     errors.InvalidArgumentError,
@@ -21,6 +24,15 @@ _REFUSALS = (
     errors.InternalError,
 )
 
+# By endpoint and bucket, a temporary that could not be deleted, as under a retention policy. The
+# whole process shares these, since each further trial would leave another.
+_leftovers: dict[tuple[str, str], tuple[str, str]] = {}
+_trials = Turns()
+
+
+def _checksum(sources: Sequence[Stat]) -> int | None:
+    return joined((source.crc32c, source.size) for source in sources)
+
 
 class Parts:
     """The temporaries that serve one target, beside it and in its storage class."""
@@ -28,39 +40,71 @@ class Parts:
     def __init__(self, mutations: Mutations, url: str, resource: Resource) -> None:
         self._mutations, self._url, self._resource = mutations, url, resource
         self._placement = placement(resource)
-        self._live: set[str] = set()
+        self._live: dict[str, str | None] = {}
+        """Their generations, as far as known."""
 
     def new_name(self) -> str:
         name = paths.temporary_beside(self._url)
-        self._live.add(name)
+        self._live[name] = None
         return name
+
+    def _create(self, name: str, send: Callable[[str | None], Stat], checksum: int | None) -> Stat:
+        stat = self._mutations.publish(name, ABSENT, send, lambda _: True)
+        self._live[name] = stat.version
+        return verified(stat, checksum)
 
     def upload(self, body: Body) -> Stat:
         name, checksum = self.new_name(), checksum_of(body)
         send = partial(self._mutations.upload_once, name, body, checksum, self._placement)
-        return verified(self._mutations.publish(name, ABSENT, send, lambda _: True), checksum)
+        return self._create(name, send, checksum)
 
+    @shielded
     def are_possible(self) -> bool:
         """Whether temporaries can be made, composed and deleted here, tried on empty ones."""
-        try:
-            trial = self._compose_part([self.upload([])], True)
-            self._mutations.delete(trial.url, trial.version)
-        except _REFUSALS:
-            self.discard()
+        bucket, proven = paths.split(self._url)[0], self._mutations.buckets_with_parts
+        place = self._mutations.api.endpoint, bucket
+        with _trials.take(place):
+            if bucket not in proven:
+                if works := self._try(place):
+                    proven.add(bucket)
+                return works
+        if not (works := self._try(place)):  # Permissions can differ from prefix to prefix.
+            proven.discard(bucket)
+        return works
+
+    def _try(self, place: tuple[str, str]) -> bool:
+        if (leftover := _leftovers.get(place)) and not self._can_delete(*leftover):
             return False
-        self._live.clear()
+        _leftovers.pop(place, None)
+        try:
+            trial = self.upload([])
+            if works := not is_locked(trial.details):
+                self._compose_part([trial], True)
+        except _REFUSALS:
+            works = False
+        for name, version in self._live.items():
+            if version and not self._can_delete(name, version):
+                _leftovers[place], works = (name, version), False
+        self._live = {}
+        return works
+
+    def _can_delete(self, name: str, version: str) -> bool:
+        try:
+            self._mutations.delete(name, version)
+        except _REFUSALS:
+            return False
         return True
 
     def join(self, sources: Sequence[Stat], if_version: str | None, *, consume: bool) -> Stat:
         """Publish the target. With `consume`, the sources are our temporaries, and go."""
-        while len(sources) > _MOST_SOURCES:
-            starts = range(0, len(sources), _MOST_SOURCES)
-            groups = [sources[start : start + _MOST_SOURCES] for start in starts]
+        while len(sources) > MOST_SOURCES:
+            starts = range(0, len(sources), MOST_SOURCES)
+            groups = [sources[start : start + MOST_SOURCES] for start in starts]
             sources, consume = run_each(partial(self._compose_part, consume=consume), groups), True
         size = sum(source.size for source in sources)
         send = partial(self._mutations.compose_once, self._url, sources, consume)
         stat = self._mutations.publish_new(
-            self._url, if_version, self._resource, size, joined_checksum(sources), send
+            self._url, if_version, self._resource, size, _checksum(sources), send
         )
         if consume:
             self.consumed(sources)
@@ -69,16 +113,17 @@ class Parts:
     def _compose_part(self, sources: Sequence[Stat], consume: bool) -> Stat:
         name = self.new_name()
         send = partial(self._mutations.compose_once, name, sources, consume, self._placement)
-        stat = self._mutations.publish(name, ABSENT, send, lambda _: True)
+        stat = self._create(name, send, _checksum(sources))
         if consume:
             self.consumed(sources)
-        return verified(stat, joined_checksum(sources))
+        return stat
 
     def consumed(self, sources: Sequence[Stat]) -> None:
-        names = [source.url for source in sources]
-        self._live.difference_update(names)
-        self._mutations.confirm_consumed(names)
+        for source in sources:
+            self._live.pop(source.url, None)
+        self._mutations.confirm_consumed(sources)
 
     def discard(self) -> None:
-        names, self._live = list(self._live), set()
-        self._mutations.discard(names)
+        live, self._live = self._live, {}
+        if live:
+            self._mutations.discard(live)

@@ -2,16 +2,19 @@
 
 import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from urllib.parse import urlsplit
 
 from tffs import errors
 from tffs.backends.gcs.api import bucket_path
+from tffs.backends.gcs.commits import is_outdated
 from tffs.backends.gcs.ledger import Ledger, new_id
 from tffs.backends.gcs.mutations import Mutations, verified
-from tffs.backends.gcs.resources import Resource, describe, encode_checksum
+from tffs.backends.gcs.resources import Resource, describe, split_off_query
 from tffs.core import paths
 from tffs.core.backend import version_mismatch
-from tffs.core.checksums import crc32c
+from tffs.core.checksums import crc32c, encode
 from tffs.core.stat import Stat
 from tffs.net.retry import Attempts, Transient
 from tffs.net.transport import Body
@@ -29,34 +32,35 @@ class ResumableSession:
         self._unconfirmed = bytearray()
         self._confirmed = self._checksum = 0
         self._result: Stat | None = None
-        document = Ledger(new_id()).stamp(resource) | {"name": paths.split_gcs(url)[1]}
+        document = Ledger(new_id()).stamp(resource) | {"name": paths.split(url)[1]}
         self._target = self._api.retry.run(lambda: self._start(document))
 
     def _start(self, document: Resource) -> str:
-        query = {
-            "uploadType": "resumable",
-            "ifGenerationMatch": self._if_version,
-            "kmsKeyName": document.get("kmsKeyName"),
-        }
+        document, query = split_off_query(document)
+        query |= {"uploadType": "resumable", "ifGenerationMatch": self._if_version}
         target = self._api.target(self._url, f"/upload{bucket_path(self._url)}/o", query)
-        body = json.dumps({key: document[key] for key in document.keys() - {"kmsKeyName"}})
-        headers = {"Content-Type": "application/json"}
-        with self._api.send(
-            self._url, "POST", target, headers=headers, body=[body.encode()], accept=(412,)
-        ) as reply:
+        headers, body = {"Content-Type": "application/json"}, [json.dumps(document).encode()]
+        with (
+            self._mutations.uploading(self._url),
+            self._naming_a_lost_race(),
+            self._api.send(self._url, "POST", target, headers=headers, body=body) as reply,
+        ):
             reply.read()
-        if reply.status == 412:
-            raise self._refusal()
         # Whatever host the session names, the bytes and the token go to our endpoint only.
         session = urlsplit(reply.headers.get("Location", ""))
         if not session.path:
             raise errors.InternalError(self._url, "the server opened no upload session")
         return f"{session.path}?{session.query}"
 
-    def _refusal(self) -> errors.StatusError:
-        if self._if_version is None:
-            return errors.FailedPreconditionError(self._url, "a policy forbids the upload")
-        return version_mismatch(self._url, self._if_version)
+    @contextmanager
+    def _naming_a_lost_race(self) -> Iterator[None]:
+        try:
+            yield
+        except errors.FailedPreconditionError as error:
+            condition = self._if_version
+            if condition is not None and is_outdated(self._api, self._url, condition, error):
+                raise version_mismatch(self._url, condition) from error
+            raise
 
     def add(self, body: Body) -> None:
         self._keep(body)
@@ -106,19 +110,20 @@ class ResumableSession:
         span = f"{self._confirmed}-{self._confirmed + size - 1}" if size else "*"
         headers = {"Content-Range": f"bytes {span}/{'*' if total is None else total}"}
         if total is not None:
-            headers["X-Goog-Hash"] = f"crc32c={encode_checksum(self._checksum)}"
+            headers["X-Goog-Hash"] = f"crc32c={encode(self._checksum)}"
         self._api.counters.add("bytes_written", size)
         body = [memoryview(self._unconfirmed)[:size]]
-        with self._api.send(
-            self._url, "PUT", self._target, headers=headers, body=body, accept=(308, 404, 410, 412)
-        ) as reply:
+        with (
+            self._naming_a_lost_race(),
+            self._api.send(
+                self._url, "PUT", self._target, headers=headers, body=body, accept=(308, 404, 410)
+            ) as reply,
+        ):
             if reply.status < 300:
                 document = self._api.read_document(self._url, reply)
                 self._result = describe(self._url, document)
                 return
             reply.read()
-        if reply.status == 412:
-            raise self._refusal()
         if reply.status != 308:
             raise errors.AbortedError(self._url, "the upload session expired; write the file again")
         stored = re.fullmatch(r"bytes=0-(\d+)", reply.headers.get("Range", ""))
@@ -133,4 +138,4 @@ class ResumableSession:
             with self._api.send(self._url, "DELETE", self._target, accept=(499,), patience=2):
                 pass
 
-        self._mutations.discard([], first=delete)
+        self._mutations.discard({}, first=delete)
