@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from tffs.checkpoints.arrays.supply import InMemory, Supply, backend_for, framework_of, is_text
-from tffs.checkpoints.formats.index import quoted
 from tffs.checkpoints.formats.safetensors.header import PRIVATE_PREFIX
+from tffs.checkpoints.names import quoted
 from tffs.core import paths
 from tffs.errors import InvalidArgumentError
 

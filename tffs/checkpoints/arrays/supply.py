@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from tffs.checkpoints.arrays.destinations import is_torch_tensor
-from tffs.checkpoints.arrays.dtypes import STRING, Array, DType, as_bytes, of_numpy
+from tffs.checkpoints.arrays.dtypes import STRING, Array, DType, Shape, as_bytes, of_numpy
 from tffs.checkpoints.arrays.frameworks import from_torch, torch_dtype
 from tffs.checkpoints.arrays.tensor import Tensor
-from tffs.checkpoints.formats.index import Shape, quoted
+from tffs.checkpoints.names import quoted
 from tffs.core import paths
 from tffs.core.backend import Backend, WritableFile
 from tffs.core.checksums import crc32c

@@ -1,6 +1,7 @@
 """Telling the zip-based formats apart."""
 
-from tffs.checkpoints.formats.index import Index, Source, Sources
+from tffs.checkpoints.formats.index import Index
+from tffs.checkpoints.formats.sources import Source, Sources
 from tffs.checkpoints.formats.zip_directory import Archive
 from tffs.checkpoints.names import listed
 from tffs.errors import InvalidArgumentError

@@ -4,7 +4,8 @@ import random
 from collections import defaultdict
 from collections.abc import Sequence
 
-from tffs.checkpoints.formats.index import Malformed, Piece, Shape
+from tffs.checkpoints.arrays.dtypes import Shape
+from tffs.checkpoints.formats.index import Malformed, Piece
 
 _PRIME = (1 << 61) - 1
 

@@ -1,35 +1,20 @@
 """Recognising a file by its content, and handing it to its format's module."""
 
 import codecs
-import json
-from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
 
-from tffs.checkpoints.formats.index import (
-    Index,
-    Malformed,
-    Source,
-    Sources,
-    blame,
-    quoted,
-    read_index_file,
-)
+from tffs.checkpoints.formats.index import Index, Malformed, blame, read_index_file
+from tffs.checkpoints.formats.json_text import parse_json as parse_json
+from tffs.checkpoints.formats.sources import Source, Sources
+from tffs.checkpoints.formats.sources import open_for_index as open_for_index
 from tffs.core import paths
-from tffs.core.checksums import crc32c
 from tffs.errors import (
     InvalidArgumentError,
-    IsDirectoryError,
-    NotDirectoryError,
-    NotFoundError,
-    PermissionDeniedError,
-    StatusError,
 )
-from tffs.options import KIB, MIB
+from tffs.options import KIB
 from tffs.runtime.random_access import RandomAccessFile
-from tffs.runtime.workers import run_each
 
-_HEAD = 128 * KIB  # About a millisecond on one stream, and the header of a thousand tensors.
 _TABLE_MAGIC = bytes.fromhex("57fb808b247547db")
 _TORCH_LEGACY_MAGIC = bytes.fromhex("8a0a6cfc9c46f9206aa85019")
 _PICKLE_STARTS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
@@ -48,42 +33,6 @@ _LOOKALIKES = (
     (codecs.BOM_UTF16_BE, "UTF-16 text; save it as UTF-8"),
     (bytes(16), "nothing but zeros at the start, as after an unfinished download"),
 )
-
-
-def open_for_index(source: Source) -> RandomAccessFile:
-    """Open a file with the bytes that its index probably takes. The name is only a hint."""
-    name = paths.basename(source.url)
-    if name.endswith((".json", ".index", ".metadata")) or name == "checkpoint":
-        return source.open(head=4 * MIB)
-    if name.endswith((".safetensors", ".npy")):
-        return source.open(head=_HEAD)
-    file = source.open(head=_HEAD, tail=_HEAD)
-    if paths.is_gcs(file.url) and _HEAD < file.size <= 2 * _HEAD:
-        # The two ends meet, so no later request will complete the file and compare its checksum.
-        file.check(crc32c(file.head(file.size)))
-    return file
-
-
-def first_existing(sources: Sources, urls: Sequence[str]) -> Source | None:
-    def probe(url: str) -> Source | StatusError | None:
-        try:
-            open_for_index(sources.at(url))
-        except (NotFoundError, IsDirectoryError, NotDirectoryError):
-            return None
-        except (PermissionDeniedError, InvalidArgumentError) as error:
-            # Without permission to list, GCS answers 403 for a name that is not there.
-            return error
-        return sources.at(url)
-
-    answers = run_each(probe, urls) if paths.is_gcs(urls[0]) else map(probe, urls)
-    refusal = None
-    for answer in answers:
-        if isinstance(answer, Source):
-            return answer
-        refusal = refusal or answer
-    if refusal:
-        raise refusal
-    return None
 
 
 def read_index(sources: Sources, source: Source, only: tuple[str, ...] = ()) -> Index:
@@ -105,24 +54,6 @@ def read_index(sources: Sources, source: Source, only: tuple[str, ...] = ()) -> 
 
 def _module(name: str) -> Any:
     return import_module(f"tffs.checkpoints.formats.{name}")
-
-
-def parse_json(text: bytes) -> Any:
-    try:
-        return json.loads(text, object_pairs_hook=_without_repeats)
-    except RecursionError:
-        raise Malformed("its JSON is nested too deeply") from None
-    except ValueError as error:
-        raise Malformed(f"its JSON is damaged or cut short: {error}") from None
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    result = dict(pairs)
-    if len(result) < len(pairs):
-        for key, value in pairs:
-            if result[key] != value:
-                raise Malformed(f"its JSON gives {quoted(key)} twice, with different values")
-    return result
 
 
 def _recognise(file: RandomAccessFile) -> str:

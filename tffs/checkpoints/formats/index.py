@@ -1,94 +1,22 @@
 """What a format module produces: for each tensor, the byte ranges that hold it."""
 
 import math
-import reprlib
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tffs.checkpoints.arrays.dtypes import Array, DType
-from tffs.core import paths
-from tffs.core.backend import Backend
-from tffs.errors import DataLossError, FailedPreconditionError, NotFoundError
+from tffs.checkpoints.arrays.dtypes import Shape as Shape
+from tffs.checkpoints.formats.sources import Source as Source
+from tffs.checkpoints.formats.sources import Sources as Sources
+from tffs.checkpoints.names import quoted as quoted
+from tffs.errors import DataLossError, NotFoundError
 from tffs.runtime.random_access import RandomAccessFile
 
 MAX_INDEX_BYTES = 100_000_000
 MAX_RANK = 64  # numpy's
 MAX_TENSOR_BYTES = 1 << 48
-
-Shape = tuple[int, ...]
-
-_repr = reprlib.Repr()
-_repr.maxstring, _repr.maxlist, _repr.maxtuple, _repr.maxlevel = 200, 10, 10, 2
-quoted = _repr.repr
-"""A value from a file, escaped and cut short for a message."""
-
-
-class Source:
-    """A file of a checkpoint. It is opened, and so pinned, on first use."""
-
-    def __init__(self, backend: Backend, url: str) -> None:
-        self._backend, self.url = backend, url
-        self._lock = threading.Lock()
-        self._file: RandomAccessFile | None = None
-        self._closed = False
-
-    def open(self, *, head: int = 0, tail: int = 0) -> RandomAccessFile:
-        with self._lock:
-            if self._closed:
-                raise FailedPreconditionError(self.url, "the checkpoint is closed")
-            if self._file is None:
-                self._file = self._backend.open_random_access(self.url, head=head, tail=tail)
-            return self._file
-
-    @property
-    def file(self) -> RandomAccessFile:
-        return self._file if self._file and not self._closed else self.open()
-
-    def close(self) -> None:
-        with self._lock:
-            self._closed = True
-            if self._file:
-                self._file.close()
-
-
-class Sources:
-    """Hands out a checkpoint's files, one for each URL, and closes them together."""
-
-    def __init__(self, backend: Backend) -> None:
-        self.backend = backend
-        self._by_url: dict[str, Source] = {}
-
-    def at(self, url: str) -> Source:
-        return self._by_url.setdefault(url, Source(self.backend, url))
-
-    def beside(self, source: Source, name: object) -> Source:
-        """The file that an index names. A name from a file may not lead out of its folder."""
-        if not is_safe_name(name):
-            raise DataLossError(
-                source.url, f"it names the file {quoted(name)}, which is not within its own folder"
-            )
-        parts = [part for part in str(name).replace("\\", "/").split("/") if part not in ("", ".")]
-        return self.at(paths.join(paths.parent(source.url), "/".join(parts)))
-
-    def close(self) -> None:
-        for source in self._by_url.values():
-            source.close()
-
-    def forget(self) -> None:
-        """Close every file, so that its URL can be opened afresh."""
-        self.close()
-        self._by_url.clear()
-
-
-def is_safe_name(name: object) -> bool:
-    if not isinstance(name, str) or not name.strip("./\\") or not name.isprintable():
-        return False
-    name = name.replace("\\", "/")
-    is_absolute = name.startswith("/") or ":/" in name or "::" in name
-    return not is_absolute and ".." not in name.split("/")
 
 
 class Checksum(NamedTuple):

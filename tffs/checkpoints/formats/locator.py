@@ -2,8 +2,9 @@
 
 import re
 
-from tffs.checkpoints.formats.detection import first_existing, read_index
-from tffs.checkpoints.formats.index import Index, Source, Sources
+from tffs.checkpoints.formats.detection import read_index
+from tffs.checkpoints.formats.index import Index
+from tffs.checkpoints.formats.sources import Source, Sources, first_existing
 from tffs.checkpoints.names import listed
 from tffs.core import paths
 from tffs.errors import (

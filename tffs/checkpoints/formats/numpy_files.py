@@ -7,22 +7,20 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from tffs.checkpoints.arrays.dtypes import BY_NAME, STRING, Array, of_numpy
+from tffs.checkpoints.arrays.dtypes import BY_NAME, STRING, Array, Shape, of_numpy
 from tffs.checkpoints.formats.index import (
     Checksum,
     Index,
     Malformed,
     Piece,
     Record,
-    Shape,
-    Source,
-    Sources,
     View,
     blame,
     c_strides,
     count_elements,
     swap_bytes,
 )
+from tffs.checkpoints.formats.sources import Source, Sources
 from tffs.core import paths
 
 if TYPE_CHECKING:

@@ -5,15 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tffs.checkpoints.formats.detection import read_index
-from tffs.checkpoints.formats.index import (
-    Index,
-    Record,
-    Source,
-    Sources,
-    damaged,
-    missing_shard,
-    quoted,
-)
+from tffs.checkpoints.formats.index import Index, Record, damaged, missing_shard
+from tffs.checkpoints.formats.sources import Source, Sources
+from tffs.checkpoints.names import quoted
 from tffs.core import paths
 from tffs.errors import InvalidArgumentError, NotFoundError
 from tffs.runtime.workers import run_each

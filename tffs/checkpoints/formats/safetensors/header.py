@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tffs.checkpoints.arrays.dtypes import BY_NAME, BY_SAFETENSORS, FLOAT4, Array, DType
-from tffs.checkpoints.formats.detection import parse_json
+from tffs.checkpoints.arrays.dtypes import BY_NAME, BY_SAFETENSORS, FLOAT4, Array, DType, Shape
 from tffs.checkpoints.formats.index import (
     MAX_INDEX_BYTES,
     Checksum,
@@ -18,13 +17,12 @@ from tffs.checkpoints.formats.index import (
     Malformed,
     Piece,
     Record,
-    Shape,
-    Source,
-    Sources,
     count_elements,
     damaged,
-    quoted,
 )
+from tffs.checkpoints.formats.json_text import parse_json
+from tffs.checkpoints.formats.sources import Source, Sources
+from tffs.checkpoints.names import quoted
 from tffs.core.checksums import crc32c
 from tffs.errors import UnimplementedError
 from tffs.options import MIB

@@ -8,9 +8,10 @@ from functools import partial
 
 from tffs.checkpoints.arrays.supply import Outgoing, Supply, chunks_of, into_shards, write_value
 from tffs.checkpoints.formats import shard_index
-from tffs.checkpoints.formats.detection import parse_json
-from tffs.checkpoints.formats.index import MAX_INDEX_BYTES, Malformed, quoted, read_index_file
+from tffs.checkpoints.formats.index import MAX_INDEX_BYTES, Malformed, read_index_file
+from tffs.checkpoints.formats.json_text import parse_json
 from tffs.checkpoints.formats.safetensors.header import METADATA_KEY, build_header
+from tffs.checkpoints.names import quoted
 from tffs.core import paths
 from tffs.core.backend import Backend, WriteOptions, find_stat
 from tffs.core.checksums import crc32c

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from tffs.checkpoints.arrays.dtypes import STRING, Array, DType
+from tffs.checkpoints.arrays.dtypes import STRING, Array, DType, Shape
 from tffs.checkpoints.formats.boxes import require_tiling
 from tffs.checkpoints.formats.index import (
     Checksum,
@@ -15,13 +15,11 @@ from tffs.checkpoints.formats.index import (
     Malformed,
     Piece,
     Record,
-    Shape,
-    Source,
-    Sources,
     blame,
     read_index_file,
     swap_bytes,
 )
+from tffs.checkpoints.formats.sources import Source, Sources
 from tffs.checkpoints.formats.tensorflow import messages as messages
 from tffs.checkpoints.formats.tensorflow.blocks import (
     Handle,

@@ -9,9 +9,9 @@ import numpy as np
 from tffs.checkpoints.arrays.dtypes import STRING
 from tffs.checkpoints.arrays.memory import ALIGNMENT
 from tffs.checkpoints.arrays.supply import Outgoing, Supply, into_shards, write_value
-from tffs.checkpoints.formats.index import quoted
 from tffs.checkpoints.formats.tensorflow.blocks import MAX_KEY
 from tffs.checkpoints.formats.tensorflow.bundle import Stored, build_index, data_url, encode_strings
+from tffs.checkpoints.names import quoted
 from tffs.core.backend import ABSENT, Backend, WritableFile, WriteOptions, find_stat
 from tffs.errors import AlreadyExistsError, InvalidArgumentError, StatusError
 from tffs.runtime.workers import run_each

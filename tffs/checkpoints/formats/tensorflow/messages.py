@@ -5,8 +5,8 @@ from typing import Any
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError
 
-from tffs.checkpoints.arrays.dtypes import BY_TENSORFLOW, DType
-from tffs.checkpoints.formats.index import Malformed, Shape, count_elements
+from tffs.checkpoints.arrays.dtypes import BY_TENSORFLOW, DType, Shape
+from tffs.checkpoints.formats.index import Malformed, count_elements
 
 # Each field is "number type name", and "*" marks a repeated type. Names are bytes, as they need
 # not be UTF-8, and so are packed floats, which numpy can then view in place.

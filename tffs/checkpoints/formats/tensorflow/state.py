@@ -4,17 +4,11 @@ import re
 
 from google.protobuf import text_format
 
-from tffs.checkpoints.formats.detection import first_existing, read_index
-from tffs.checkpoints.formats.index import (
-    Index,
-    Malformed,
-    Source,
-    Sources,
-    is_safe_name,
-    quoted,
-    read_index_file,
-)
+from tffs.checkpoints.formats.detection import read_index
+from tffs.checkpoints.formats.index import Index, Malformed, read_index_file
+from tffs.checkpoints.formats.sources import Source, Sources, first_existing, is_safe_name
 from tffs.checkpoints.formats.tensorflow import messages as messages
+from tffs.checkpoints.names import quoted
 from tffs.core import paths
 from tffs.errors import NotFoundError
 from tffs.options import MIB

@@ -1,6 +1,7 @@
 """Telling TensorFlow's two table-based formats apart."""
 
-from tffs.checkpoints.formats.index import Index, Malformed, Source, Sources
+from tffs.checkpoints.formats.index import Index, Malformed
+from tffs.checkpoints.formats.sources import Source, Sources
 from tffs.checkpoints.formats.tensorflow import bundle, v1
 from tffs.checkpoints.formats.tensorflow.blocks import list_blocks, read_block
 

@@ -1,9 +1,10 @@
 """What torch.save has written since torch 1.6: a zip of one pickle and the raw storages."""
 
-from tffs.checkpoints.formats.index import Index, Malformed, Piece, quoted
+from tffs.checkpoints.formats.index import Index, Malformed, Piece
 from tffs.checkpoints.formats.torch.objects import Storage, TensorFinder
 from tffs.checkpoints.formats.torch.pickles import MAX_PICKLE_BYTES, Unpickler
 from tffs.checkpoints.formats.zip_directory import Archive
+from tffs.checkpoints.names import quoted
 from tffs.core import paths
 
 

@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from tffs.checkpoints.arrays.dtypes import DType
+from tffs.checkpoints.arrays.dtypes import DType, Shape
 from tffs.checkpoints.formats.boxes import require_tiling
 from tffs.checkpoints.formats.index import (
     MAX_RANK,
@@ -11,13 +11,11 @@ from tffs.checkpoints.formats.index import (
     Malformed,
     Piece,
     Record,
-    Shape,
-    Source,
-    Sources,
     blame,
     count_elements,
     read_index_file,
 )
+from tffs.checkpoints.formats.sources import Source, Sources
 from tffs.checkpoints.formats.torch import archive
 from tffs.checkpoints.formats.torch.objects import dtype_of
 from tffs.checkpoints.formats.torch.pickles import (

@@ -2,9 +2,11 @@
 
 from typing import Any
 
-from tffs.checkpoints.formats.index import Index, Malformed, Piece, Source, Sources, quoted
+from tffs.checkpoints.formats.index import Index, Malformed, Piece
+from tffs.checkpoints.formats.sources import Source, Sources
 from tffs.checkpoints.formats.torch.objects import Storage, TensorFinder, storage_of
 from tffs.checkpoints.formats.torch.pickles import MAX_PICKLE_BYTES, CutShort, Unpickler
+from tffs.checkpoints.names import quoted
 from tffs.core import paths
 from tffs.options import KIB
 from tffs.runtime.random_access import RandomAccessFile

@@ -16,10 +16,10 @@ from tffs.checkpoints.formats.index import (
     blame,
     c_strides,
     count_elements,
-    quoted,
     swap_bytes,
 )
 from tffs.checkpoints.formats.torch.pickles import Global, Instance, Persistent, fields_of
+from tffs.checkpoints.names import quoted
 
 MAX_DEPTH = 100
 MAX_NAME = 4096
