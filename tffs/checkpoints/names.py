@@ -1,16 +1,21 @@
-"""Choosing tensors by name or glob."""
+"""Tensors' names: choosing them by glob, and showing them in messages."""
 
 import fnmatch
 import heapq
 import re
+import reprlib
 from collections.abc import Collection, Iterable, Mapping
 from typing import TypeVar
 
-from tffs.checkpoints.formats.index import quoted
 from tffs.errors import InvalidArgumentError, NotFoundError
 
 Names = str | Iterable[str] | None
 _Value = TypeVar("_Value")
+
+_repr = reprlib.Repr()
+_repr.maxstring, _repr.maxlist, _repr.maxtuple, _repr.maxlevel = 200, 10, 10, 2
+quoted = _repr.repr
+"""A value from a file, escaped and cut short for a message."""
 
 
 class UnknownTensorError(NotFoundError, KeyError):

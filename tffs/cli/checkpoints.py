@@ -86,9 +86,10 @@ def convert(
     from tffs.checkpoints.write import conversion
 
     with tffs.open_checkpoint(source) as checkpoint:
-        records, left_out = conversion.choose_records(checkpoint, format, names or None)
+        index = checkpoint._index
+        records, left_out = conversion.choose_records(index, format, names or None)
         for name, reason in left_out.items():
             click.echo(printable(f"left out {name}: {reason}"), err=True)
         with progress_bar("Converting", sum(record.nbytes for record in records)) as bar:
-            conversion.convert(checkpoint, records, target, format, max_shard_size, bar.update)
+            conversion.convert(index, records, target, format, max_shard_size, bar.update)
     click.echo(printable(f"wrote {len(records):,} tensors to {target}"))

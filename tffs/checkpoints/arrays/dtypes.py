@@ -51,7 +51,7 @@ _NATIVE = {
 }
 
 STRING = DType("string", 8, 7, held_as="object")
-FLOAT4 = DType("float4_e2m1fn", 1, 33)
+FLOAT4 = DType("float4_e2m1fn", 1, 33, "F4")
 
 _ALL = (
     DType("bool", 1, 10, "BOOL", 6),
@@ -116,3 +116,13 @@ def as_bytes(array: Array) -> Array:
 def as_unsigned(array: Array) -> Array:
     """The same bits in a type that every library knows."""
     return array.view(f"u{array.itemsize}")
+
+
+def unpack_nibbles(data: memoryview | Array) -> Array:
+    """Float4 as it is stored, two elements to a byte, with a byte for each."""
+    packed = np.frombuffer(data, np.uint8)
+    return np.stack([packed & 15, packed >> 4], axis=1).reshape(-1)
+
+
+def unpacked_shape(packed: Shape) -> Shape:
+    return (*packed[:-1], 2 * packed[-1]) if packed else (2,)

@@ -2,25 +2,37 @@
 
 import math
 import sys
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from tffs.checkpoints.arrays.destinations import is_torch_tensor
-from tffs.checkpoints.arrays.dtypes import STRING, Array, DType, Shape, as_bytes, of_numpy
+from tffs.checkpoints.arrays.destinations import identity, is_torch_tensor
+from tffs.checkpoints.arrays.dtypes import (
+    BY_NAME,
+    FLOAT4,
+    STRING,
+    Array,
+    DType,
+    Shape,
+    as_bytes,
+    of_numpy,
+    unpack_nibbles,
+    unpacked_shape,
+)
 from tffs.checkpoints.arrays.frameworks import from_torch, torch_dtype
 from tffs.checkpoints.arrays.tensor import Tensor
 from tffs.checkpoints.names import quoted
-from tffs.core import paths
 from tffs.core.backend import Backend, WritableFile
 from tffs.core.checksums import crc32c
 from tffs.errors import InvalidArgumentError
-from tffs.options import MIB
+from tffs.options import MIB, StorageOptions
 from tffs.storage import get_storage
 
 _CHUNK = 8 * MIB
-_MEMORY_FOR_COPIES = 128 * MIB
+
+Chunks = Iterator[tuple[memoryview, bool]]
+"""Bytes, and whether they are the value's own memory."""
 
 
 class Outgoing(NamedTuple):
@@ -39,40 +51,46 @@ class Supply(Protocol):
     tensors: list[Outgoing]
     is_in_memory: bool
     """Whether the values last through the save, and cost nothing to ask for twice."""
-    needs_copies: bool
-    """Whether an upload must hold copies of some values."""
+    ties: dict[str, str]
+    """Further names, each with the name among `tensors` whose value it shares."""
 
     def values(self, wanted: Sequence[Outgoing]) -> Generator[Any, None, None]:
         """The arrays, in the order asked for."""
 
 
 class InMemory:
+    """With `tied_once`, a tensor that has several names is supplied under the first alone."""
+
     is_in_memory = True
 
-    def __init__(self, url: str, tensors: Mapping[str, Any]) -> None:
+    def __init__(self, url: str, tensors: Mapping[str, Any], *, tied_once: bool = False) -> None:
         if not isinstance(tensors, Mapping):
             raise InvalidArgumentError(
                 url, f"expected a dict of names and tensors, not a {type(tensors).__name__}"
             )
         self._values = dict(tensors)
-        self.tensors = [describe(url, name, value) for name, value in self._values.items()]
-        self.needs_copies = any(
-            _own_memory(tensor, self._values[tensor.name]) is None for tensor in self.tensors
-        )
+        described = [describe(url, name, value) for name, value in self._values.items()]
+        self.ties = _ties_among(self._values) if tied_once else {}
+        self.tensors = [tensor for tensor in described if tensor.name not in self.ties]
 
     def values(self, wanted: Sequence[Outgoing]) -> Generator[Any, None, None]:
         for tensor in wanted:
             yield self._values[tensor.name]
 
 
-def backend_for(url: str, supply: Supply, storage_options: Mapping[str, Any] | None) -> Backend:
-    """Copies waiting for a slow link would fill the usual buffer, so they get a smaller one."""
-    storage = get_storage(storage_options, url)
-    # A storage that trusts its caches must make the write itself, to learn of it.
-    trusts_caches = storage.options.stat_cache_max_age or storage.options.cache_max_staleness
-    if supply.needs_copies and paths.is_gcs(url) and not trusts_caches:
-        storage = get_storage({"buffer_memory": _MEMORY_FOR_COPIES, **(storage_options or {})})
-    return storage.backend(url)
+def _ties_among(tensors: Mapping[str, Any]) -> dict[str, str]:
+    first_names: dict[Hashable, str] = {}
+    ties = {}
+    for name, value in tensors.items():
+        # A lazy conjugate or negation lies in its base's memory, yet has other values.
+        signs = (value.is_conj(), value.is_neg()) if is_torch_tensor(value) else None
+        if (first := first_names.setdefault((identity(value), signs), name)) != name:
+            ties[name] = first
+    return ties
+
+
+def backend_for(url: str, supply: Supply, storage_options: StorageOptions) -> Backend:
+    return get_storage(storage_options, url).backend(url)
 
 
 def framework_of(value: Any) -> str | None:
@@ -107,6 +125,8 @@ def describe(url: str, name: Any, value: Any) -> Outgoing:
             raise refuse("it is a meta, nested or sparse tensor")
         if hasattr(value, "device_mesh"):
             raise refuse("it is a DTensor; save its full_tensor()")
+        if str(value.dtype) == "torch.float4_e2m1fn_x2":
+            return Outgoing(name, FLOAT4, unpacked_shape(tuple(value.shape)))
         dtype = torch_dtype(value)
     elif hasattr(value, "mask"):
         raise refuse("its mask would be lost")
@@ -123,22 +143,23 @@ def describe(url: str, name: Any, value: Any) -> Outgoing:
     return Outgoing(name, dtype, tuple(value.shape))
 
 
-def chunks_of(tensor: Outgoing, value: Any) -> Iterator[tuple[memoryview, bool]]:
-    """The value's bytes in C order, and for each chunk whether it is the value's own memory."""
+def chunks_of(tensor: Outgoing, value: Any) -> Chunks:
+    """The value's bytes in C order. Float4 takes a byte for each element."""
     if not tensor.nbytes:
         return
-    if (memory := _own_memory(tensor, value)) is not None:
-        yield as_bytes(memory).data, True
+    if tensor.dtype is FLOAT4 and is_torch_tensor(value):
+        pairs = value.view(sys.modules["torch"].uint8)
+        for chunk, _ in chunks_of(Outgoing("", BY_NAME["uint8"], tuple(pairs.shape)), pairs):
+            yield unpack_nibbles(chunk).data, False
         return
-    for part in _slabs(_host_view(tensor, value), tensor.dtype.itemsize):
-        yield as_bytes(_host_copy(part, tensor.dtype)).data, False
-
-
-def _own_memory(tensor: Outgoing, value: Any) -> Array | None:
-    """The value as an array, if it lies in this process just as it is to be stored."""
     view = _host_view(tensor, value)
-    is_plain = isinstance(view, np.ndarray) and view.flags.c_contiguous and view.dtype.isnative
-    return view if is_plain else None
+    if isinstance(view, np.ndarray) and view.flags.c_contiguous and view.dtype.isnative:
+        memory = as_bytes(view).data
+        for start in range(0, len(memory), _CHUNK):
+            yield memory[start : start + _CHUNK], True
+    else:
+        for part in _slabs(view, tensor.dtype.itemsize):
+            yield as_bytes(_host_copy(part, tensor.dtype)).data, False
 
 
 def _host_view(tensor: Outgoing, value: Any) -> Any:
@@ -170,12 +191,15 @@ def _host_copy(value: Any, dtype: DType) -> Array:
     return np.ascontiguousarray(array, array.dtype if array.dtype.isnative else dtype.numpy)
 
 
-def write_value(writer: WritableFile, tensor: Outgoing, value: Any, *, lasting: bool) -> int:
-    """Returns the CRC32C of what was written. A `lasting` value is uploaded from where it lies."""
-    checksum = 0
-    for chunk, is_own in chunks_of(tensor, value):
-        checksum = crc32c(chunk, checksum)
-        writer.write(chunk, borrow=lasting and is_own)
+def write_chunks(
+    writer: WritableFile, chunks: Chunks, is_lasting: bool, known: int | None = None
+) -> int:
+    """Returns their CRC32C, unless that is `known`. A lasting value goes up from where it lies."""
+    checksum = known or 0
+    for chunk, is_own in chunks:
+        writer.write(chunk, borrow=is_lasting and is_own)
+        if known is None:
+            checksum = crc32c(chunk, checksum)
     return checksum
 
 

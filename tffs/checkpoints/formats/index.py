@@ -11,7 +11,7 @@ from tffs.checkpoints.arrays.dtypes import Shape as Shape
 from tffs.checkpoints.formats.sources import Source as Source
 from tffs.checkpoints.formats.sources import Sources as Sources
 from tffs.checkpoints.names import quoted as quoted
-from tffs.errors import DataLossError, NotFoundError
+from tffs.errors import DataLossError, NotFoundError, ResourceExhaustedError
 from tffs.runtime.random_access import RandomAccessFile
 
 MAX_INDEX_BYTES = 100_000_000
@@ -65,6 +65,8 @@ class Record:
     pieces: list[Piece]
     unreadable: str = ""
     """Why the tensor can be listed but not read."""
+    quantization: str = ""
+    """The name of a block type, such as GGUF's Q4_K. The elements are then its blocks' bytes."""
 
     @property
     def nbytes(self) -> int:
@@ -83,6 +85,8 @@ class Index:
     """What the file holds besides tensors and plain values: each name, and what it is."""
     private: dict[str, str] = field(default_factory=dict)
     """Metadata that tffs wrote for itself."""
+    ties: dict[str, str] = field(default_factory=dict)
+    """Names that were left out of the file, each with the one under which its tensor is stored."""
 
 
 class Malformed(Exception):
@@ -95,6 +99,9 @@ def blame(url: str, tensor: str | None = None) -> Iterator[None]:
         yield
     except Malformed as error:
         raise damaged(url, tensor, str(error)) from error.__cause__
+    except MemoryError:
+        what = "it" if tensor is None else f"tensor {quoted(tensor)}"
+        raise ResourceExhaustedError(url, f"there is not enough memory to decode {what}") from None
 
 
 def damaged(url: str, tensor: str | None, cause: str) -> DataLossError:

@@ -1,143 +1,145 @@
 """From what a user typed (a file, a prefix or a folder) to the index of one checkpoint."""
 
 import re
+from contextlib import suppress
 
 from tffs.checkpoints.formats.detection import read_index
-from tffs.checkpoints.formats.index import Index
+from tffs.checkpoints.formats.index import Index, blame
+from tffs.checkpoints.formats.limits import require_proportionate
 from tffs.checkpoints.formats.sources import Source, Sources, first_existing
-from tffs.checkpoints.names import listed
+from tffs.checkpoints.formats.table import SUFFIXES, USUAL_NAMES, module
 from tffs.core import paths
+from tffs.core.backend import MissingBucketError
 from tffs.errors import (
     AbortedError,
     InvalidArgumentError,
     NotDirectoryError,
     NotFoundError,
+    PermissionDeniedError,
 )
+from tffs.runtime.signals import shielded
 
 _BUNDLE_COMPANION = re.compile(r"\.data-\d{5}-of-\d{5}$|\.meta$")
-_SURELY_A_FILE = (".safetensors", ".json", ".index", ".pt", ".pth", ".bin", ".npy", ".npz")
 _BESIDE = (".index", ".index.json")
-_WITHIN = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-    "variables/variables.index",
-    "checkpoint",
-    ".metadata",
+_RARER_NAMES = (
+    "adapter_model.safetensors",
+    "adapter_model.bin",
+    "diffusion_pytorch_model.safetensors",
+    "diffusion_pytorch_model.safetensors.index.json",
+    "consolidated.safetensors",
 )
-_SHARD_SUFFIX = re.compile(r"-(\d{5})-of-(\d{5})(\.\w+)?$")
+"""Tried in a folder that may not be listed."""
 _REOPENINGS = 5
 
 
-def find_index(sources: Sources, url: str) -> Index:
-    """A save may replace the index and delete its shards while we read them; then start again."""
+@shielded  # It imports the readers, which a signal handler must not find half done.
+def find_index(sources: Sources, url: str, *, is_folder: bool = False) -> Index:
+    """With `is_folder`, a file or prefix of the same name is passed over."""
     for _ in range(_REOPENINGS):
-        source = _find_file(sources, url)
-        if source is None:
-            try:
-                return _search_listing(sources, url)
-            except (NotFoundError, AbortedError, InvalidArgumentError):
-                # Between a single file and shards, a save can slip past both of their probes.
-                sources.forget()
-                if (source := _find_file(sources, url)) is None:
-                    raise
-        try:
-            return read_index(sources, source)
-        except (NotFoundError, AbortedError):
-            if not _was_replaced(sources, source):
-                raise
+        with blame(url):
+            if index := _attempt(sources, url, is_folder):
+                require_proportionate(index)
+                return index
         sources.forget()
     raise AbortedError(url, "it was replaced every time it was being opened")
+
+
+def _attempt(sources: Sources, url: str, is_folder: bool) -> Index | None:
+    """None if a save changed the checkpoint while it was being opened."""
+    source, refusal = None, None
+    try:
+        source = first_existing(sources, *_guesses(sources, url, is_folder))
+    except PermissionDeniedError as error:
+        refusal = error
+    if source is None:
+        try:
+            return _search(sources, url, is_folder, refusal)
+        except (NotFoundError, AbortedError, InvalidArgumentError, PermissionDeniedError):
+            # Between a single file and shards, a save can slip past both of their probes.
+            sources.forget()
+            if (source := _quietly(sources, *_guesses(sources, url, is_folder))) is None:
+                raise
+    try:
+        return read_index(sources, source)
+    except (NotFoundError, AbortedError, PermissionDeniedError):
+        if not _was_replaced(sources, source):
+            raise
+    return None
+
+
+def _quietly(sources: Sources, *rounds: list[str]) -> Source | None:
+    try:
+        return first_existing(sources, *rounds)
+    except PermissionDeniedError:
+        return None
 
 
 def _was_replaced(sources: Sources, source: Source) -> bool:
     try:
         with sources.backend.open_random_access(source.url) as now:
             return now.stat.version != source.file.stat.version
-    except NotFoundError:
+    except (NotFoundError, PermissionDeniedError):
         return True
 
 
-def _find_file(sources: Sources, url: str) -> Source | None:
-    """Try the conventional names, which takes one round trip and no permission to list."""
-    if paths.basename(url) == "saved_model.pb":
+def _guesses(sources: Sources, url: str, is_folder: bool) -> list[list[str]]:
+    """The conventional names, which need no permission to list. Each list is one round trip."""
+    if paths.basename(url) == "saved_model.pb" and not is_folder:
         url = paths.parent(url)
-    beside = [_with_suffix(url, suffix) for suffix in _BESIDE]
-    within = [paths.join(url, name) for name in _WITHIN]
-    if paths.is_gcs(url) and not paths.split_gcs(url)[1]:
-        return first_existing(sources, within)
-    name = paths.basename(url)
+    within = [paths.join(url, name) for name in USUAL_NAMES]
+    if is_folder or sources.backend.is_bucket(url):
+        return [within]
+    name, folder = paths.basename(url), paths.parent(url)
     if (prefix := _BUNDLE_COMPANION.sub("", name)) != name:
-        return first_existing(sources, [paths.join(paths.parent(url), f"{prefix}.index"), url])
-    if not name.endswith(_SURELY_A_FILE):
-        return first_existing(sources, [url, *beside, *within])
-    return first_existing(sources, [url]) or first_existing(sources, [*beside, *within])
+        return [[paths.join(folder, f"{prefix}.index"), url]]
+    beside = [paths.join(folder, name + suffix) for suffix in _BESIDE]
+    if name.endswith((*SUFFIXES, ".json")):
+        return [[url], [*beside, *within]]
+    return [[url, *beside, *within]]
 
 
-def _with_suffix(url: str, suffix: str) -> str:
-    return paths.join(paths.parent(url), paths.basename(url) + suffix)
-
-
-def _search_listing(sources: Sources, url: str) -> Index:
-    name = paths.basename(url)
+def _search(
+    sources: Sources, url: str, is_folder: bool, refusal: PermissionDeniedError | None
+) -> Index | None:
+    name, parent = paths.basename(url), paths.parent(url)
+    try:
+        names = _list(sources, url)
+    except PermissionDeniedError as error:
+        if found := _quietly(sources, [paths.join(url, each) for each in _RARER_NAMES]):
+            return read_index(sources, found)
+        if name.endswith(SUFFIXES) and not is_folder:
+            raise refusal or NotFoundError(url, "there is no checkpoint of this name") from None
+        raise PermissionDeniedError(
+            url,
+            "no checkpoint could be read here under a usual name, and listing is not allowed; "
+            f"give the URL of its file or index ({(refusal or error).strerror})",
+        ) from error
+    if refusal:
+        raise refusal
+    if names:
+        try:
+            index: Index = module("folders").read(sources, url, names)
+        except (NotFoundError, AbortedError):
+            if _list(sources, url) == names:
+                raise
+            return None  # Such as a step that was pruned after the listing.
+        return index
     if _BUNDLE_COMPANION.search(name):
         raise NotFoundError(url, "neither this file nor the .index beside it exists")
-    names = [] if name.endswith(_SURELY_A_FILE) and paths.is_gcs(url) else _list(sources, url)
-    if names:
-        return _read_folder(sources, url, names)
-    if not name.endswith(_SURELY_A_FILE) and paths.parent(url) != url:
-        for sibling in _list(sources, paths.parent(url), prefix=f"{name}-00000-of-"):
-            return read_index(sources, sources.at(paths.join(paths.parent(url), sibling)))
+    if is_folder:
+        raise NotFoundError(url, "there is no checkpoint folder of this name")
+    if not name.endswith(SUFFIXES) and parent != url:
+        with suppress(PermissionDeniedError):
+            for sibling in _list(sources, parent, prefix=f"{name}-00000-of-"):
+                return read_index(sources, sources.at(paths.join(parent, sibling)))
     raise NotFoundError(url, "there is no checkpoint file, prefix or folder of this name")
 
 
 def _list(sources: Sources, folder: str, prefix: str = "") -> list[str]:
     try:
         found = list(sources.backend.list(folder, prefix=prefix))
+    except MissingBucketError:
+        raise
     except (NotFoundError, NotDirectoryError):
         return []
-    return sorted(paths.basename(stat.url) + "/" * stat.is_dir for stat in found)
-
-
-def _read_folder(sources: Sources, folder: str, names: list[str]) -> Index:
-    from tffs.checkpoints.formats import manifest, shard_index
-
-    def at(name: str) -> Source:
-        return sources.at(paths.join(folder, name))
-
-    if steps := manifest.steps_among(names):
-        return read_index(sources, at(manifest.file_name(steps[-1])))
-    names = [name for name in names if not name.startswith("._")]  # macOS adds these to copies.
-    for endings in (
-        (".safetensors.index.json",),
-        (".safetensors",),
-        (".index.json", ".index"),
-        (".pt", ".pth", ".bin", ".ckpt", ".npz", ".npy"),
-    ):
-        found = [name for name in names if name.endswith(endings)]
-        if endings == (".safetensors",) and found:
-            _require_every_shard(folder, found)
-            return shard_index.merge_files(folder, sources, [at(name) for name in found])
-        if len(found) == 1:
-            return read_index(sources, at(found[0]))
-        if found:
-            raise InvalidArgumentError(
-                folder, f"it holds several checkpoints; name one of {listed(found)}"
-            )
-    first_shards = [name for name in names if re.search(r"-00000-of-\d{5}$", name)]
-    if len(first_shards) == 1 and not _BUNDLE_COMPANION.search(first_shards[0]):
-        return read_index(sources, at(first_shards[0]))
-    raise NotFoundError(folder, f"there is no checkpoint in this folder, which has {listed(names)}")
-
-
-def _require_every_shard(folder: str, names: list[str]) -> None:
-    numbers: dict[tuple[str, int], set[int]] = {}
-    for name in names:
-        if found := _SHARD_SUFFIX.search(name):
-            numbers.setdefault((name[: found.start()], int(found[2])), set()).add(int(found[1]))
-    for (stem, count), present in numbers.items():
-        first = 0 if 0 in present else 1
-        for number in sorted(set(range(first, first + count)) - present):
-            name = f"{stem}-{number:05}-of-{count:05}.safetensors"
-            raise NotFoundError(paths.join(folder, name), "this shard is missing")
+    return sorted(paths.basename(stat.url) + ("/" if stat.is_dir else "") for stat in found)

@@ -20,7 +20,7 @@ from tffs.checkpoints.formats.index import (
     count_elements,
     swap_bytes,
 )
-from tffs.checkpoints.formats.sources import Source, Sources
+from tffs.checkpoints.formats.sources import Source
 from tffs.core import paths
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ class _Header(NamedTuple):
     dtype: np.dtype[Any]
 
 
-def read(sources: Sources, source: Source) -> Index:
+def read(source: Source) -> Index:
     name = paths.basename(source.url).removesuffix(".npy")
     with blame(source.url, name):
         header = _parse_header(source.file.head(_LONGEST_HEADER))

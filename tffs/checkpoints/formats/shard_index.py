@@ -7,12 +7,11 @@ from typing import Any
 from tffs.checkpoints.formats.detection import read_index
 from tffs.checkpoints.formats.index import Index, Record, damaged, missing_shard
 from tffs.checkpoints.formats.sources import Source, Sources
+from tffs.checkpoints.formats.table import SHARD_FORMATS
 from tffs.checkpoints.names import quoted
 from tffs.core import paths
 from tffs.errors import InvalidArgumentError, NotFoundError
 from tffs.runtime.workers import run_each
-
-_SHARD_FORMATS = ("safetensors.header", "archives", "torch.legacy")
 
 
 def shard_names(url: str, document: Any) -> dict[str, str]:
@@ -35,7 +34,7 @@ def read(sources: Sources, source: Source, document: Any) -> Index:
 
     def read_shard(file_name: str) -> Index:
         try:
-            return read_index(sources, files[file_name], _SHARD_FORMATS)
+            return read_index(sources, files[file_name], SHARD_FORMATS)
         except NotFoundError:
             raise missing_shard(files[file_name].url, first_tensors[file_name]) from None
 
@@ -51,20 +50,19 @@ def read(sources: Sources, source: Source, document: Any) -> Index:
 
 def merge_files(folder: str, sources: Sources, files: Sequence[Source]) -> Index:
     """Shards that have no index. They must not disagree about where a tensor is."""
-    shards = run_each(lambda file: read_index(sources, file, _SHARD_FORMATS), files)
+    shards = run_each(lambda file: read_index(sources, file, SHARD_FORMATS), files)
     records: dict[str, Record] = {}
     for shard in shards:
         for name in sorted(records.keys() & shard.records.keys()):
-            one, other = (
-                paths.basename(url) for url in (records[name].pieces[0].source.url, shard.url)
-            )
+            first = next(each for each in shards if name in each.records)
+            one, other = paths.basename(first.url), paths.basename(shard.url)
             raise InvalidArgumentError(
                 folder,
                 f"it holds several checkpoints: tensor {quoted(name)} is in both "
                 f"{quoted(one)} and {quoted(other)}. Name the file to load",
             )
         records |= shard.records
-    return shards[0] if len(shards) == 1 else _joined(folder, records, shards)
+    return _joined(folder, records, shards)
 
 
 def _joined(url: str, records: dict[str, Record], shards: list[Index]) -> Index:
@@ -72,6 +70,9 @@ def _joined(url: str, records: dict[str, Record], shards: list[Index]) -> Index:
     for shard in shards:
         index.metadata |= shard.metadata
         index.skipped |= shard.skipped
+        for name, kept in shard.ties.items():
+            if records.get(kept) is shard.records[kept]:
+                records.setdefault(name, shard.records[name])
     return index
 
 

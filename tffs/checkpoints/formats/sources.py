@@ -1,6 +1,5 @@
 """The files of a checkpoint, each opened once and kept to that version."""
 
-import threading
 from collections.abc import Sequence
 
 from tffs.checkpoints.names import quoted
@@ -25,31 +24,38 @@ _HEAD = 128 * KIB  # About a millisecond on one stream, and the header of a thou
 
 
 class Source:
-    """A file of a checkpoint. It is opened, and so pinned, on first use."""
+    """A file of a checkpoint. It is opened, and so pinned, on first use.
+
+    It takes no lock, so threads, signal handlers and forked children may all use it.
+    """
 
     def __init__(self, backend: Backend, url: str) -> None:
         self._backend, self.url = backend, url
-        self._lock = threading.Lock()
-        self._file: RandomAccessFile | None = None
+        self._opened: dict[str, RandomAccessFile] = {}
         self._closed = False
 
     def open(self, *, head: int = 0, tail: int = 0) -> RandomAccessFile:
-        with self._lock:
-            if self._closed:
-                raise FailedPreconditionError(self.url, "the checkpoint is closed")
-            if self._file is None:
-                self._file = self._backend.open_random_access(self.url, head=head, tail=tail)
-            return self._file
+        if not self._opened and not self._closed:
+            file = self._backend.open_random_access(self.url, head=head, tail=tail)
+            # Of callers who race, all go on with the version that the first one opened.
+            if self._opened.setdefault(self.url, file) is not file or self._closed:
+                file.close()
+        if self._closed:
+            raise FailedPreconditionError(self.url, "the checkpoint is closed")
+        return self._opened[self.url]
 
     @property
     def file(self) -> RandomAccessFile:
-        return self._file if self._file and not self._closed else self.open()
+        return self.open()
+
+    @property
+    def is_remote(self) -> bool:
+        return self._backend.is_remote
 
     def close(self) -> None:
-        with self._lock:
-            self._closed = True
-            if self._file:
-                self._file.close()
+        self._closed = True
+        if file := self._opened.get(self.url):
+            file.close()
 
 
 class Sources:
@@ -72,7 +78,7 @@ class Sources:
         return self.at(paths.join(paths.parent(source.url), "/".join(parts)))
 
     def close(self) -> None:
-        for source in self._by_url.values():
+        for source in self._by_url.copy().values():
             source.close()
 
     def forget(self) -> None:
@@ -94,16 +100,18 @@ def open_for_index(source: Source) -> RandomAccessFile:
     name = paths.basename(source.url)
     if name.endswith((".json", ".index", ".metadata")) or name == "checkpoint":
         return source.open(head=4 * MIB)
-    if name.endswith((".safetensors", ".npy")):
+    if name.endswith((".safetensors", ".npy", ".gguf")):
         return source.open(head=_HEAD)
     file = source.open(head=_HEAD, tail=_HEAD)
-    if paths.is_gcs(file.url) and _HEAD < file.size <= 2 * _HEAD:
+    if source.is_remote and _HEAD < file.size <= 2 * _HEAD:
         # The two ends meet, so no later request will complete the file and compare its checksum.
         file.check(crc32c(file.head(file.size)))
     return file
 
 
-def first_existing(sources: Sources, urls: Sequence[str]) -> Source | None:
+def first_existing(sources: Sources, *rounds: Sequence[str]) -> Source | None:
+    """The first of the URLs that is a file. Those of one round are tried at once."""
+
     def probe(url: str) -> Source | StatusError | None:
         try:
             open_for_index(sources.at(url))
@@ -114,12 +122,12 @@ def first_existing(sources: Sources, urls: Sequence[str]) -> Source | None:
             return error
         return sources.at(url)
 
-    answers = run_each(probe, urls) if paths.is_gcs(urls[0]) else map(probe, urls)
     refusal = None
-    for answer in answers:
-        if isinstance(answer, Source):
-            return answer
-        refusal = refusal or answer
+    for urls in rounds:
+        for answer in run_each(probe, urls) if sources.backend.is_remote else map(probe, urls):
+            if isinstance(answer, Source):
+                return answer
+            refusal = refusal or answer
     if refusal:
         raise refusal
     return None

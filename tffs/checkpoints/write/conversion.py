@@ -6,13 +6,13 @@ from contextlib import closing
 from typing import Any
 
 from tffs.checkpoints.arrays.supply import Outgoing, is_text
-from tffs.checkpoints.checkpoint import Checkpoint
-from tffs.checkpoints.formats.index import Record
+from tffs.checkpoints.formats.index import Index, Record
 from tffs.checkpoints.formats.safetensors.header import PRIVATE_PREFIX
+from tffs.checkpoints.formats.table import WRITABLE, module
 from tffs.checkpoints.names import choose
 from tffs.checkpoints.read.jobs import Job, in_storage_order
 from tffs.checkpoints.read.pipeline import read_tensors
-from tffs.checkpoints.save import write
+from tffs.checkpoints.write.request import write
 from tffs.options import MIB
 from tffs.runtime.random_access import Progress
 
@@ -22,10 +22,11 @@ _READ_MEMORY = 96 * MIB  # The upload's buffers come on top.
 class Streamed:
     """Another checkpoint's tensors, read as they are written."""
 
-    is_in_memory, needs_copies = False, True
+    is_in_memory = False
 
     def __init__(self, url: str, records: Sequence[Record], progress: Progress | None) -> None:
         self._url, self._progress = url, progress
+        self.ties: dict[str, str] = {}
         self._records = {record.name: record for record in records}
         self.tensors = [Outgoing(record.name, record.dtype, record.shape) for record in records]
 
@@ -40,23 +41,28 @@ class Streamed:
 
 
 def choose_records(
-    source: Checkpoint, format: str, names: Sequence[str] | None
+    source: Index, format: str, names: Sequence[str] | None
 ) -> tuple[list[Record], dict[str, str]]:
     """The tensors that `format` can hold; and what is left out, with the reasons."""
-    jobs, left_out = [], dict(source._index.skipped if names is None else {})
-    for name in choose(source.url, source, names):
-        record = source._index.records[name]
-        if record.unreadable or not getattr(record.dtype, format):
-            left_out[name] = record.unreadable or f"{format} has no {record.dtype.name} type"
+    jobs, left_out = [], dict(source.skipped if names is None else {})
+    obstacle = module(WRITABLE[format].writer).obstacle
+    for name in choose(source.url, source.records, names):
+        record = source.records[name]
+        if record.unreadable:
+            left_out[name] = record.unreadable
+        elif record.quantization:  # As plain bytes they could be taken for weights.
+            left_out[name] = f"{format} has no {record.quantization} type"
         elif not is_text(name):
             left_out[name] = "its name is not UTF-8"
+        elif cause := obstacle(Outgoing(name, record.dtype, record.shape)):
+            left_out[name] = cause
         else:
             jobs.append(Job(record))
     return [job.record for job in in_storage_order(jobs)], left_out
 
 
 def convert(
-    source: Checkpoint,
+    source: Index,
     records: Sequence[Record],
     url: str,
     format: str,
@@ -67,7 +73,7 @@ def convert(
     write(url, Streamed(source.url, records, progress), metadata, max_shard_size, format, None)
 
 
-def _as_text(source: Checkpoint) -> dict[str, str]:
+def _as_text(source: Index) -> dict[str, str]:
     metadata = {"format": "pt"} if source.format.startswith("torch") else {}
     for key, value in source.metadata.items():
         text = value if isinstance(value, str) else json.dumps(value, default=repr)

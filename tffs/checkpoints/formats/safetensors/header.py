@@ -1,15 +1,20 @@
 """safetensors: a length, a JSON header, and the data."""
 
-import gc
 import json
 import struct
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
-from tffs.checkpoints.arrays.dtypes import BY_NAME, BY_SAFETENSORS, FLOAT4, Array, DType, Shape
+from tffs.checkpoints.arrays.dtypes import (
+    BY_NAME,
+    BY_SAFETENSORS,
+    FLOAT4,
+    DType,
+    Shape,
+    unpack_nibbles,
+)
+from tffs.checkpoints.formats.candidate import Candidate
 from tffs.checkpoints.formats.index import (
     MAX_INDEX_BYTES,
     Checksum,
@@ -20,18 +25,19 @@ from tffs.checkpoints.formats.index import (
     count_elements,
     damaged,
 )
-from tffs.checkpoints.formats.json_text import parse_json
-from tffs.checkpoints.formats.sources import Source, Sources
+from tffs.checkpoints.formats.json_text import Pairs, as_dict, parse_json
+from tffs.checkpoints.formats.sources import Source
 from tffs.checkpoints.names import quoted
 from tffs.core.checksums import crc32c
 from tffs.errors import UnimplementedError
-from tffs.options import MIB
 
 METADATA_KEY = "__metadata__"
 PRIVATE_PREFIX = "tffs."
 _CHECKSUMS_KEY = "tffs.crc32c"
 """Its value is the version, a colon, and eight hex digits for each tensor in the header's order."""
-_CHECKSUMS_VERSION = "1"
+_TIES_KEY = "tffs.ties"
+"""The version, a colon, and JSON that maps each name left out to the one that is stored."""
+_VERSION = "1"
 _OUR_ENDING = b"\n"
 """Scripts copy metadata to files with other values, where our checksums would be false alarms.
 Every writer makes its own padding, so this last byte shows that the header is still ours."""
@@ -43,46 +49,73 @@ _PACKED = {
 }
 
 
-def read(sources: Sources, source: Source) -> Index:
-    text = read_header(source)[8:]
-    with _collector_paused() if len(text) > MIB else nullcontext():
-        return _parse(source, text)
+def matches(candidate: Candidate) -> bool:
+    start = candidate.start
+    if not start[8:].lstrip(b" \t\r\n").startswith(b"{"):
+        return False
+    if 8 + int.from_bytes(start[:8], "little") <= candidate.file.size:
+        return True
+    # The file is cut short or its length is damaged, unless it is indented or UTF-16 JSON.
+    has_length = start[5:8] == bytes(3) and start[9:10] != b"\0"
+    return has_length or (start[8:10] == b'{"' and not candidate.is_json)
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Looking for cycles among so many new objects would take longer than making them."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-def _parse(source: Source, text: bytes) -> Index:
-    header = parse_json(text)
+def read(source: Source) -> Index:
+    text = read_header(source)
+    header = parse_json(text, 8, _entry_or_dict)
+    if not isinstance(header, dict):
+        raise Malformed("its header does not map names to tensors")
     metadata = header.pop(METADATA_KEY, None) or {}
     if not isinstance(metadata, dict) or not all(isinstance(v, str) for v in metadata.values()):
         raise Malformed(f"its {METADATA_KEY} does not map text to text")
     records = {}
     for name, fields in header.items():
         try:
-            records[name] = _record(source, 8 + len(text), name, fields)
+            records[name] = _record(source, len(text), name, fields)
         except Malformed as error:
             raise damaged(source.url, name, str(error)) from None
-    _check_layout(source, 8 + len(text), records)
+    _check_layout(source, len(text), records)
     private = {key: metadata.pop(key) for key in list(metadata) if key.startswith(PRIVATE_PREFIX)}
-    if _CHECKSUMS_KEY in private:
-        version, _, digits = private[_CHECKSUMS_KEY].partition(":")
-        if version != _CHECKSUMS_VERSION:
-            raise UnimplementedError(
-                source.url, f"its checksums have version {quoted(version)}; upgrade tffs to read it"
-            )
-        if text.endswith(_OUR_ENDING):
-            _attach_checksums(records, digits)
-    return Index("safetensors", source.url, records, metadata, private=private)
+    index = Index("safetensors", source.url, records, metadata, private=private)
+    digits = _versioned(index, _CHECKSUMS_KEY, "checksums")
+    if digits is not None and text.endswith(_OUR_ENDING):
+        _attach_checksums(records, digits)
+    if (ties := _versioned(index, _TIES_KEY, "tied names")) is not None:
+        _restore_ties(index, parse_json(ties.encode(errors="replace")))
+    return index
+
+
+def _entry_or_dict(pairs: Pairs) -> Any:
+    """Entries become tuples at once. The collector would scan dicts and lists again and again."""
+    if len(pairs) == 3:
+        (one, code), (two, shape), (three, offsets) = pairs
+        is_usual = one == "dtype" and two == "shape" and three == "data_offsets"
+        if is_usual and type(shape) is type(offsets) is list and len(offsets) == 2:
+            return code, tuple(shape), offsets[0], offsets[1]
+    return as_dict(pairs)
+
+
+def _versioned(index: Index, key: str, what: str) -> str | None:
+    if key not in index.private:
+        return None
+    version, _, content = index.private[key].partition(":")
+    if version != _VERSION:
+        raise UnimplementedError(
+            index.url, f"its {what} have version {quoted(version)}; upgrade tffs to read it"
+        )
+    return content
+
+
+def _restore_ties(index: Index, ties: Any) -> None:
+    if not isinstance(ties, dict) or not all(isinstance(kept, str) for kept in ties.values()):
+        raise Malformed("the tied names in its header are damaged")
+    stored = index.records
+    # A script may have copied the metadata to a file with other tensors.
+    index.ties = {
+        name: kept for name, kept in ties.items() if kept in stored and name not in stored
+    }
+    for name, kept in index.ties.items():
+        stored[name] = replace(stored[kept], name=name)
 
 
 def read_header(source: Source) -> bytes:
@@ -105,14 +138,16 @@ def _cut_short(size: int, expected: int) -> Malformed:
 
 def _record(source: Source, data_start: int, name: str, fields: Any) -> Record:
     try:
-        code, shape, (begin, end) = fields["dtype"], fields["shape"], fields["data_offsets"]
+        if type(fields) is not tuple:
+            fields = fields["dtype"], fields["shape"], *fields["data_offsets"]
+        code, shape, begin, end = fields
         dtype = BY_SAFETENSORS.get(code)
     except (KeyError, TypeError, ValueError):
         raise Malformed("its entry needs a dtype, a shape and two data_offsets") from None
-    if dtype:
-        bits = 8 * dtype.itemsize
-    elif code in _PACKED:
+    if code in _PACKED:
         dtype, bits = _PACKED[code]
+    elif dtype:
+        bits = 8 * dtype.itemsize
     else:
         raise Malformed(f"its dtype {quoted(code)} is unknown")
     if type(begin) is not int or type(end) is not int or not 0 <= begin <= end < 1 << 64:
@@ -125,13 +160,9 @@ def _record(source: Source, data_start: int, name: str, fields: Any) -> Record:
     shape = tuple(shape)
     piece = Piece(source, data_start + begin, end - begin, shape)
     if bits == 4:
-        piece.decode = _unpack_nibbles
-    return Record(name, dtype, shape, [piece], "packed float6 is not supported" * (bits == 6))
-
-
-def _unpack_nibbles(data: memoryview) -> Array:
-    packed = np.frombuffer(data, np.uint8)
-    return np.stack([packed & 15, packed >> 4], axis=1).reshape(-1)
+        piece.decode = unpack_nibbles
+    unreadable = "packed float6 is not supported" if bits == 6 else ""
+    return Record(name, dtype, shape, [piece], unreadable)
 
 
 def _check_layout(source: Source, reached: int, records: dict[str, Record]) -> None:
@@ -164,12 +195,14 @@ def build_header(
     tensors: Mapping[str, tuple[DType, Shape, int, int]],
     checksums: Sequence[int],
     metadata: Mapping[str, str],
+    ties: Mapping[str, str],
 ) -> bytes:
     """`tensors` gives each one's type, shape and data offsets; `checksums` is in the same order."""
     digits = "".join(f"{value:08x}" for value in checksums)
-    header: dict[str, Any] = {
-        METADATA_KEY: {**metadata, _CHECKSUMS_KEY: f"{_CHECKSUMS_VERSION}:{digits}"}
-    }
+    own = {_CHECKSUMS_KEY: f"{_VERSION}:{digits}"}
+    if ties:
+        own[_TIES_KEY] = f"{_VERSION}:{json.dumps(ties, separators=(',', ':'))}"
+    header: dict[str, Any] = {METADATA_KEY: {**metadata, **own}}
     for name, (dtype, shape, begin, end) in tensors.items():
         header[name] = {"dtype": dtype.safetensors, "shape": shape, "data_offsets": [begin, end]}
     text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()

@@ -1,9 +1,9 @@
 """TensorFlow's V2 checkpoints: `prefix.index`, and `prefix.data-*` shards of bare tensors."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 
@@ -23,7 +23,6 @@ from tffs.checkpoints.formats.sources import Source, Sources
 from tffs.checkpoints.formats.tensorflow import messages as messages
 from tffs.checkpoints.formats.tensorflow.blocks import (
     Handle,
-    build_table,
     mask,
     read_block,
     read_varint,
@@ -133,29 +132,3 @@ def encode_strings(strings: list[bytes]) -> tuple[bytes, int]:
     checksum = _lengths_checksum(map(len, strings), "little")
     rest = b"".join([mask(checksum).to_bytes(4, "little"), *strings])
     return b"".join(varint(len(each)) for each in strings) + rest, crc32c(rest, checksum)
-
-
-class Stored(NamedTuple):
-    dtype: DType
-    shape: Shape
-    shard: int
-    offset: int
-    size: int
-    checksum: int
-
-
-def build_index(tensors: Mapping[str, Stored], shard_count: int) -> bytes:
-    header = messages.new("BundleHeader", num_shards=shard_count, version={"producer": 1})
-    entries = [(b"", header.SerializeToString())]
-    for name, stored in tensors.items():
-        entry = messages.new(
-            "BundleEntry",
-            dtype=stored.dtype.tensorflow,
-            shape={"dim": [{"size": size} for size in stored.shape]},
-            shard_id=stored.shard,
-            offset=stored.offset,
-            size=stored.size,
-            crc32c=mask(stored.checksum),
-        )
-        entries.append((name.encode(), entry.SerializeToString()))
-    return build_table(entries)

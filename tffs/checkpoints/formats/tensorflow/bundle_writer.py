@@ -1,69 +1,40 @@
-"""Writing a TensorFlow V2 bundle."""
+"""Writing the files of a TensorFlow V2 bundle."""
 
-from collections.abc import Sequence
-from contextlib import closing, suppress
-from typing import Any
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tffs.checkpoints.arrays.dtypes import STRING
+from tffs.checkpoints.arrays.dtypes import STRING, DType, Shape
 from tffs.checkpoints.arrays.memory import ALIGNMENT
-from tffs.checkpoints.arrays.supply import Outgoing, Supply, into_shards, write_value
-from tffs.checkpoints.formats.tensorflow.blocks import MAX_KEY
-from tffs.checkpoints.formats.tensorflow.bundle import Stored, build_index, data_url, encode_strings
-from tffs.checkpoints.names import quoted
-from tffs.core.backend import ABSENT, Backend, WritableFile, WriteOptions, find_stat
-from tffs.errors import AlreadyExistsError, InvalidArgumentError, StatusError
-from tffs.runtime.workers import run_each
-
-_SHARDS_AT_ONCE = 4
+from tffs.checkpoints.arrays.supply import Outgoing, Supply, chunks_of, write_chunks
+from tffs.checkpoints.formats.tensorflow import messages
+from tffs.checkpoints.formats.tensorflow.blocks import MAX_KEY, build_table, mask
+from tffs.checkpoints.formats.tensorflow.bundle import encode_strings
+from tffs.core.backend import WritableFile
 
 
-def write_bundle(backend: Backend, url: str, supply: Supply, max_shard_size: float) -> None:
-    """The index goes last, since its presence is what makes a bundle complete."""
-    prefix = url.removesuffix(".index")
-    for name, dtype, _ in supply.tensors:
-        if not dtype.tensorflow:
-            cause = f"TensorFlow has no {dtype.name} type"
-        elif not name or name.startswith("\0") or len(name.encode()) > MAX_KEY:
-            cause = f"a bundle's names have 1 to {MAX_KEY} bytes and do not start with NUL"
-        else:
-            continue
-        raise InvalidArgumentError(url, f"cannot save {quoted(name)}: {cause}")
-
-    shards = into_shards(supply.tensors, max_shard_size)
-    urls = [data_url(prefix, number, len(shards)) for number in range(len(shards))]
-    # A killed save may have left shards. Naming their versions spares those of a rival save.
-    leftovers = run_each(lambda shard_url: find_stat(backend, shard_url), urls)
-    if find_stat(backend, prefix + ".index"):
-        raise AlreadyExistsError(
-            prefix + ".index",
-            "a bundle's files have fixed names, so it cannot be replaced safely; use a new prefix",
-        )
-    backend.ensure_parent(prefix)
-    written = []
-
-    def write_shard(number: int) -> dict[str, Stored]:
-        leftover = leftovers[number]
-        options = WriteOptions(if_version=leftover.version if leftover else ABSENT)
-        with backend.open_writable(urls[number], options) as writer:
-            stored = _write_tensors(writer, supply, shards[number], number)
-        written.append(urls[number])
-        return stored
-
-    try:
-        limit = _SHARDS_AT_ONCE if supply.is_in_memory else 1
-        parts = run_each(write_shard, range(len(shards)), limit)
-    except BaseException:
-        with suppress(StatusError):
-            run_each(backend.delete_file, written)
-        raise
-    entries = {name: stored for part in parts for name, stored in part.items()}
-    with backend.open_writable(prefix + ".index", WriteOptions(if_version=ABSENT)) as writer:
-        writer.write(build_index(entries, len(shards)))
+class Stored(NamedTuple):
+    dtype: DType
+    shape: Shape
+    shard: int
+    offset: int
+    size: int
+    checksum: int
 
 
-def _write_tensors(
+def obstacle(tensor: Outgoing) -> str:
+    """Why the format cannot hold this tensor, if it cannot."""
+    name = tensor.name
+    if not tensor.dtype.tensorflow:
+        return f"TensorFlow has no {tensor.dtype.name} type"
+    if not name or name.startswith("\0") or len(name.encode()) > MAX_KEY:
+        return f"a bundle's names have 1 to {MAX_KEY} bytes and do not start with NUL"
+    return ""
+
+
+def write_shard(
     writer: WritableFile, supply: Supply, tensors: Sequence[Outgoing], shard: int
 ) -> dict[str, Stored]:
     stored = {}
@@ -74,7 +45,8 @@ def _write_tensors(
             if tensor.dtype is STRING:
                 checksum = _write_strings(writer, next(values))
             else:
-                checksum = write_value(writer, tensor, next(values), lasting=supply.is_in_memory)
+                chunks = chunks_of(tensor, next(values))
+                checksum = write_chunks(writer, chunks, supply.is_in_memory)
             size = writer.tell() - start
             stored[tensor.name] = Stored(tensor.dtype, tensor.shape, shard, start, size, checksum)
     return stored
@@ -85,3 +57,20 @@ def _write_strings(writer: WritableFile, value: Any) -> int:
     data, checksum = encode_strings([s.encode() if isinstance(s, str) else s for s in items])
     writer.write(data)
     return checksum
+
+
+def build_index(tensors: Mapping[str, Stored], shard_count: int) -> bytes:
+    header = messages.new("BundleHeader", num_shards=shard_count, version={"producer": 1})
+    entries = [(b"", header.SerializeToString())]
+    for name, stored in tensors.items():
+        entry = messages.new(
+            "BundleEntry",
+            dtype=stored.dtype.tensorflow,
+            shape={"dim": [{"size": size} for size in stored.shape]},
+            shard_id=stored.shard,
+            offset=stored.offset,
+            size=stored.size,
+            crc32c=mask(stored.checksum),
+        )
+        entries.append((name.encode(), entry.SerializeToString()))
+    return build_table(entries)

@@ -26,7 +26,7 @@ def read(sources: Sources, source: Source) -> Index:
         for suffix in (".index", "")
     ]
     if urls and (found := first_existing(sources, urls)):
-        return read_index(sources, found, ("tensorflow.table",))
+        return read_index(sources, found, ("tensorflow",))
     raise NotFoundError(
         source.url,
         f"it names the checkpoint {quoted(named)}, which is not in "

@@ -3,7 +3,7 @@
 from typing import Any
 
 from tffs.checkpoints.formats.index import Index, Malformed, Piece
-from tffs.checkpoints.formats.sources import Source, Sources
+from tffs.checkpoints.formats.sources import Source
 from tffs.checkpoints.formats.torch.objects import Storage, TensorFinder, storage_of
 from tffs.checkpoints.formats.torch.pickles import MAX_PICKLE_BYTES, CutShort, Unpickler
 from tffs.checkpoints.names import quoted
@@ -14,7 +14,7 @@ from tffs.runtime.random_access import RandomAccessFile
 _COUNT_SIZE = 8
 
 
-def read(sources: Sources, source: Source) -> Index:
+def read(source: Source) -> Index:
     unpickler, (*_, saved, keys) = _read_pickles(source.file)
     sizes = {
         storage.key: storage.nbytes for storage in map(storage_of, unpickler.persistent) if storage
