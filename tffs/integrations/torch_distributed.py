@@ -5,7 +5,6 @@ import pickle
 from collections.abc import Mapping
 from typing import Any
 
-from tffs.checkpoints.arrays.destinations import fill_tagged
 from tffs.checkpoints.arrays.frameworks import require, torch_dtype
 from tffs.checkpoints.formats.detection import open_for_index
 from tffs.checkpoints.formats.index import (
@@ -21,6 +20,7 @@ from tffs.checkpoints.formats.index import (
 from tffs.checkpoints.formats.torch.distributed import chunk_piece
 from tffs.checkpoints.formats.torch.pickles import MAX_PICKLE_BYTES
 from tffs.checkpoints.read.jobs import Job
+from tffs.checkpoints.read.pipeline import fill_tagged
 from tffs.core import paths
 from tffs.errors import DataLossError, StatusError, UnimplementedError
 from tffs.runtime.random_access import Read, read_all

@@ -1,22 +1,145 @@
-"""Filling memory that the caller already has: numpy arrays and torch tensors."""
+"""Where a tensor lands: a new array, a cast, a device, or memory that the caller already has."""
 
+import math
 import sys
-from collections.abc import Hashable, Iterable
-from contextlib import closing
-from typing import Any
+from collections.abc import Hashable
+from typing import Any, Protocol
 
 import numpy as np
 
 from tffs.checkpoints.arrays.dtypes import STRING, Array, DType
-from tffs.checkpoints.arrays.frameworks import from_torch, to_torch, torch_dtype
-from tffs.checkpoints.read.jobs import Job, in_storage_order
-from tffs.checkpoints.read.pipeline import DEFAULT_MEMORY, read_tensors
-from tffs.runtime.random_access import Progress
+from tffs.checkpoints.arrays.frameworks import Framework, Stored, from_torch, to_torch, torch_dtype
+from tffs.checkpoints.arrays.memory import allocate
+
+Box = tuple[Any, ...]
+"""An index that picks a box of a tensor. It ends in `...`, which keeps a scalar an array."""
+
+
+class Destination(Protocol):
+    """Takes one tensor, in one of three ways.
+
+    By default the stored bytes are received into a new array. With `memory` they are received
+    into that. With `in_boxes` they pass through scratch memory and `write`, a box at a time, so
+    the tensor is never held whole as it is stored.
+    """
+
+    memory: Array | None = None
+    in_boxes: bool = False
+    cast_bytes: int = 0
+    """How much new host memory the boxes fill."""
+
+    def write(self, where: Box, values: Array) -> None:
+        """Copy the stored bits of one box. `values` is not the destination's to keep."""
+
+    def finish(self, array: Array | None) -> Any:
+        """The result. `array` holds the stored values, unless they came in boxes."""
+
+
+class NewArray(Destination):
+    """The array that was received, handed to a framework."""
+
+    def __init__(self, framework: Framework, stored: Stored) -> None:
+        self._framework, self._stored = framework, stored
+
+    def finish(self, array: Array | None) -> Any:
+        assert array is not None
+        return self._framework.convert(self._stored, array)
+
+
+class Cast(Destination):
+    """A new array of another type."""
+
+    in_boxes = True
+
+    def __init__(
+        self, framework: Framework, stored: Stored, shape: tuple[int, ...], dtype: DType
+    ) -> None:
+        self._framework, self._stored, self._shape, self._dtype = framework, stored, shape, dtype
+        self.cast_bytes = math.prod(shape) * dtype.itemsize
+        self._result: Any = None
+
+    def write(self, where: Box, values: Array) -> None:
+        _copy(self._allocated(), where, self._stored.dtype, values)
+
+    def finish(self, array: Array | None) -> Any:
+        result, self._result = self._allocated(), None
+        if self._framework.torch:
+            return result
+        return self._framework.convert(self._stored, result)
+
+    def _allocated(self) -> Any:
+        if self._result is None:
+            self._result = self._allocate()
+        return self._result
+
+    def _allocate(self) -> Any:
+        (memory,) = allocate([self.cast_bytes])
+        if torch := self._framework.torch:  # So that values round just as `Tensor.to` rounds them.
+            return to_torch(torch, self._dtype, memory.view(self._dtype.bits).reshape(self._shape))
+        return memory.view(self._dtype.numpy).reshape(self._shape)
+
+
+class OnDevice(Cast):
+    """A new torch tensor on a device. Each box is copied there while later ones download."""
+
+    def __init__(
+        self, framework: Framework, stored: Stored, shape: tuple[int, ...], dtype: DType
+    ) -> None:
+        super().__init__(framework, stored, shape, dtype)
+        self.cast_bytes = 0
+
+    def _allocate(self) -> Any:
+        torch = self._framework.torch
+        dtype = getattr(torch, self._dtype.held_as)
+        return torch.empty(self._shape, dtype=dtype, device=self._framework.device)
+
+
+class InPlace(Destination):
+    """The caller's numpy array or torch tensor, for which `obstacle` found nothing."""
+
+    def __init__(self, target: Any, stored: DType) -> None:
+        self._target, self._stored = target, stored
+        self.memory = _memory_of(target, stored)
+        self.in_boxes = self.memory is None
+
+    def write(self, where: Box, values: Array) -> None:
+        _copy(self._target, where, self._stored, values)
+
+    def finish(self, array: Array | None) -> Any:
+        if is_torch_tensor(self._target):  # So that autograd notices, as after any in-place op.
+            sys.modules["torch"].autograd.graph.increment_version(self._target)
+        return self._target
+
+
+def new_destination(
+    framework: Framework, stored: Stored, shape: tuple[int, ...], dtype: DType | None
+) -> Destination:
+    """Where a tensor that is returned to the caller lands. `dtype` applies if it is floating."""
+    if dtype is None or not is_floating(stored.dtype):
+        dtype = stored.dtype
+    if framework.torch and framework.device and dtype.dlpack_code is not None:
+        return OnDevice(framework, stored, shape, dtype)
+    if dtype is stored.dtype:
+        return NewArray(framework, stored)
+    return Cast(framework, stored, shape, dtype)
+
+
+def is_floating(dtype: DType) -> bool:
+    return "float" in dtype.name
 
 
 def is_torch_tensor(value: object) -> bool:
     torch = sys.modules.get("torch")  # Whoever holds a tensor has imported it.
     return torch is not None and isinstance(value, torch.Tensor)
+
+
+def is_dtensor(value: object) -> bool:
+    return is_torch_tensor(value) and hasattr(value, "device_mesh")
+
+
+def local_part(target: Any) -> Any:
+    """What this process holds of a DTensor. Anything else is held whole."""
+    return target.detach().to_local() if is_dtensor(target) else target
 
 
 def obstacle(target: Any, stored: DType) -> str:
@@ -30,59 +153,56 @@ def obstacle(target: Any, stored: DType) -> str:
     elif not is_torch_tensor(target):
         return f"is a {type(target).__name__}, which cannot be filled in place"
     elif target.is_meta:
-        return "is on the meta device and has no memory; call to_empty() first"
-    elif hasattr(target, "device_mesh"):
-        return "is a DTensor; load it through torch.distributed.checkpoint"
-    elif torch_dtype(target) is None or "strided" not in str(target.layout):
+        return "is on the meta device and has no memory; build the model on a real device"
+    elif torch_dtype(target) is None or not _is_dense(target):
         return "is sparse, quantized or packed"
     elif stored.dlpack_code is None:
         return f"is a torch tensor and cannot hold {stored.name}"
     else:
         is_complex = target.is_complex()
-    return "is real and cannot hold complex values" * ("complex" in stored.name and not is_complex)
+    if "complex" in stored.name and not is_complex:
+        return "is real and cannot hold complex values"
+    return ""
 
 
 def identity(target: Any) -> Hashable:
     """Equal for tied weights."""
     if isinstance(target, np.ndarray) and target.size:
         return target.ctypes.data, target.shape, target.strides, target.dtype
-    if is_torch_tensor(target) and "strided" in str(target.layout) and target.data_ptr():
+    if is_torch_tensor(target) and _is_dense(target) and target.data_ptr():
         return target.device, target.data_ptr(), target.shape, target.stride(), target.dtype
     return id(target)
 
 
-def memory_of(target: Any, stored: DType) -> Array | None:
+def _is_dense(tensor: Any) -> bool:
+    """A subclass that can be flattened keeps its values in other tensors, as torchao's do."""
+    return "strided" in str(tensor.layout) and not hasattr(tensor, "__tensor_flatten__")
+
+
+def _memory_of(target: Any, stored: DType) -> Array | None:
     """The target as an array, if stored bytes can be received straight into it."""
     if isinstance(target, np.ndarray):
         fits = target.dtype == stored.numpy and target.flags.c_contiguous and stored is not STRING
         return np.asarray(target) if fits else None
-    dtype = torch_dtype(target)
     is_plain = (
         target.is_cpu and target.is_contiguous() and not (target.is_conj() or target.is_neg())
     )
-    return from_torch(target, dtype) if is_plain and dtype and dtype is stored else None
+    return from_torch(target, stored) if is_plain and torch_dtype(target) is stored else None
 
 
-def copy_into(target: Any, stored: DType, array: Array) -> None:
+def _copy(target: Any, where: Box, stored: DType, values: Array) -> None:
     if isinstance(target, np.ndarray):
-        np.copyto(target, array.view(stored.numpy), casting="unsafe")
+        np.copyto(target[where], values.view(stored.numpy), casting="unsafe")
         return
+    if stored.dlpack_code is None:  # torch cannot cast from the sub-byte types.
+        source = sys.modules["torch"].from_numpy(values.view(stored.numpy).astype(np.float32))
+    else:
+        source = to_torch(sys.modules["torch"], stored, np.require(values, requirements="AW"))
+    copy_tensor(target, where, source)
+
+
+def copy_tensor(target: Any, where: Box, source: Any) -> None:
+    """`target[where] = source` between torch tensors, whatever the grad mode."""
     torch = sys.modules["torch"]
     with torch.inference_mode(target.is_inference()), torch.no_grad():
-        target.copy_(to_torch(torch, stored, array))
-
-
-def fill_tagged(url: str, jobs: Iterable[Job], progress: Progress | None = None) -> None:
-    """Read each job into the array or tensor that is its tag."""
-    ordered = in_storage_order(list(jobs))
-    for job in ordered:
-        job.out = memory_of(job.tag, job.record.dtype)
-    max_memory = DEFAULT_MEMORY if any(job.out is None for job in ordered) else None
-    arrivals = read_tensors(url, ordered, max_memory=max_memory, progress=progress, as_bits=True)
-    with closing(arrivals):
-        for job, array in arrivals:
-            if job.out is None:
-                copy_into(job.tag, job.record.dtype, array)
-            elif is_torch_tensor(job.tag):  # So that autograd notices, as after any in-place op.
-                sys.modules["torch"].autograd.graph.increment_version(job.tag)
-            del array
+        target[where].copy_(source)

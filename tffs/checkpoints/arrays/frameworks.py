@@ -1,13 +1,22 @@
 """Handing arrays to numpy, torch or JAX, without a copy."""
 
+from contextlib import suppress
 from importlib import import_module
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from tffs.checkpoints.arrays.dtypes import BY_NAME, FLOAT4, Array, DType, as_unsigned
-from tffs.checkpoints.formats.index import Record, quoted
+from tffs.checkpoints.names import quoted
 from tffs.errors import InvalidArgumentError, UnimplementedError
+
+
+class Stored(Protocol):
+    """What a framework needs to know of a tensor in a checkpoint."""
+
+    name: str
+    dtype: DType
+    unreadable: str
 
 
 def require(url: str, package: str) -> Any:
@@ -25,6 +34,8 @@ class Framework:
     name = "numpy"
     takes_bits = False
     """Whether `convert` does as well with unsigned integers for the types that numpy lacks."""
+    torch: Any = None
+    """The torch module, if that is the framework."""
 
     def __init__(self, url: str, device: Any) -> None:
         self.url = url
@@ -38,17 +49,34 @@ class Framework:
     def lacks(self, dtype: DType) -> bool:
         return False
 
-    def obstacle(self, record: Record) -> str:
+    def find_dtype(self, wanted: Any) -> DType | None:
+        """The floating type that a `dtype=` argument names, in any framework's spelling."""
+        if wanted is None:
+            return None
+        name = str(wanted).removeprefix("torch.")
+        if name not in BY_NAME and not isinstance(wanted, str):
+            with suppress(TypeError, ValueError):
+                name = np.dtype(wanted).name
+        dtype = BY_NAME.get(name)
+        if dtype is None or "float" not in name or dtype.dlpack_code is None or self.lacks(dtype):
+            raise InvalidArgumentError(
+                self.url,
+                f"dtype must be a floating type that {self.name} has, such as 'bfloat16', "
+                f"'float16' or 'float32', not {wanted!r}",
+            )
+        return dtype
+
+    def obstacle(self, record: Stored) -> str:
         """Why this tensor cannot be delivered, if it cannot."""
         if record.unreadable or not self.lacks(record.dtype):
             return record.unreadable
         return f"{self.name} has no {record.dtype.name} type; read it with framework='numpy'"
 
-    def admit(self, record: Record) -> None:
+    def admit(self, record: Stored) -> None:
         if reason := self.obstacle(record):
             raise UnimplementedError(self.url, f"tensor {quoted(record.name)}: {reason}")
 
-    def convert(self, record: Record, array: Array) -> Any:
+    def convert(self, record: Stored, array: Array) -> Any:
         return array
 
 
@@ -56,35 +84,35 @@ class _Torch(Framework):
     name, takes_bits = "torch", True
 
     def _find_device(self, device: Any) -> Any:
-        self._torch = require(self.url, "torch")
+        self.torch = require(self.url, "torch")
         if device is None:
             return None
         try:
-            found = self._torch.empty(0, device=device).device
+            found = self.torch.empty(0, device=device).device
         except Exception as error:  # torch raises three kinds, by how it was built.
             raise InvalidArgumentError(self.url, f"cannot use device {device!r}: {error}") from None
         return None if found.type == "cpu" else found
 
     def lacks(self, dtype: DType) -> bool:
         if dtype is FLOAT4:
-            return not hasattr(self._torch, "float4_e2m1fn_x2")
-        return dtype.dlpack_code is None or not hasattr(self._torch, dtype.held_as)
+            return not hasattr(self.torch, "float4_e2m1fn_x2")
+        return dtype.dlpack_code is None or not hasattr(self.torch, dtype.held_as)
 
-    def convert(self, record: Record, array: Array) -> Any:
+    def convert(self, record: Stored, array: Array) -> Any:
         if record.dtype is FLOAT4:
             tensor = self._pack_float4(record, array)
         else:
-            tensor = to_torch(self._torch, record.dtype, array)
+            tensor = to_torch(self.torch, record.dtype, array)
         return tensor if self.device is None else tensor.to(self.device)
 
-    def _pack_float4(self, record: Record, array: Array) -> Any:
+    def _pack_float4(self, record: Stored, array: Array) -> Any:
         if not array.ndim or array.shape[-1] % 2:
             raise UnimplementedError(
                 self.url, f"tensor {quoted(record.name)}: torch's float4 needs an even last axis"
             )
         bits = as_unsigned(array)
         packed = bits[..., 0::2] & 15 | bits[..., 1::2] << 4
-        return self._torch.from_numpy(packed).view(self._torch.float4_e2m1fn_x2)
+        return self.torch.from_numpy(packed).view(self.torch.float4_e2m1fn_x2)
 
 
 def to_torch(torch: Any, dtype: DType, array: Array) -> Any:
@@ -113,8 +141,12 @@ class _Jax(Framework):
 
     def _find_device(self, device: Any) -> Any:
         self._jax = require(self.url, "jax")
-        if not isinstance(device, str):
+        if device is None or isinstance(device, self._jax.Device | self._jax.sharding.Sharding):
             return device
+        if not isinstance(device, str):
+            raise InvalidArgumentError(
+                self.url, f"device must be a JAX device or a name like 'cpu:0', not {device!r}"
+            )
         platform, _, number = device.partition(":")
         try:
             return self._jax.local_devices(backend=platform)[int(number or 0)]
@@ -124,7 +156,15 @@ class _Jax(Framework):
     def lacks(self, dtype: DType) -> bool:
         return dtype.held_as == "object"
 
-    def convert(self, record: Record, array: Array) -> Any:
+    def find_dtype(self, wanted: Any) -> DType | None:
+        dtype = super().find_dtype(wanted)
+        if dtype and self._jax.dtypes.canonicalize_dtype(dtype.numpy) != dtype.numpy:
+            raise InvalidArgumentError(
+                self.url, f"dtype={dtype.name!r} needs JAX's option jax_enable_x64"
+            )
+        return dtype
+
+    def convert(self, record: Stored, array: Array) -> Any:
         narrow = self._jax.dtypes.canonicalize_dtype(array.dtype)
         if narrow != array.dtype:  # JAX would drop the upper bits without a word.
             with np.errstate(all="ignore"):
@@ -143,7 +183,7 @@ _FRAMEWORKS = {"numpy": Framework, "torch": _Torch, "jax": _Jax}
 
 
 def get_framework(url: str, name: str, device: Any = None) -> Framework:
-    if name not in _FRAMEWORKS:
+    if not isinstance(name, str) or name not in _FRAMEWORKS:
         raise InvalidArgumentError(
             url, f"framework must be 'numpy', 'torch' or 'jax', not {name!r}"
         )

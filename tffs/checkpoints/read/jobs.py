@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tffs.checkpoints.arrays.destinations import Destination
 from tffs.checkpoints.arrays.dtypes import BY_NAME, Array
 from tffs.checkpoints.formats.index import Piece, Record, Shape, Source
 from tffs.checkpoints.read.plan import Ranges
@@ -15,8 +16,8 @@ class Job:
     record: Record
     ranges: Ranges | None = None
     """None for the whole tensor."""
-    out: Array | None = None
-    """C-contiguous memory of the right size to fill, in place of a new array."""
+    into: Destination | None = None
+    """None for a new numpy array."""
     tag: Any = None
     """The caller's own."""
 
@@ -27,6 +28,15 @@ class Job:
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.record.dtype.itemsize
+
+    @property
+    def memory(self) -> Array | None:
+        """The caller's memory, if the stored bytes are received straight into it."""
+        return self.into.memory if self.into else None
+
+    @property
+    def in_boxes(self) -> bool:
+        return self.into is not None and self.into.in_boxes
 
     @property
     def pieces(self) -> list[Piece]:

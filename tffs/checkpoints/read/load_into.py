@@ -10,6 +10,7 @@ from tffs.checkpoints.arrays import destinations
 from tffs.checkpoints.formats.index import Index, Record, quoted
 from tffs.checkpoints.names import listed
 from tffs.checkpoints.read.jobs import Job
+from tffs.checkpoints.read.pipeline import fill_tagged
 from tffs.checkpoints.read.prefixes import infer_prefixes
 from tffs.checkpoints.read.progress import ProgressArgument, reporting
 from tffs.errors import InvalidArgumentError
@@ -76,7 +77,7 @@ def fill(
         raise InvalidArgumentError(index.url, f"nothing was loaded: {'; '.join(problems)}{hint}")
 
     with reporting(progress, "Loading", sum(job.nbytes for job in jobs)) as report:
-        destinations.fill_tagged(index.url, jobs, report)
+        fill_tagged(index.url, jobs, report)
     outside = [name for name in index.records if not name.startswith(strip)]
     return LoadReport(tuple(missing), (*unexpected, *outside))
 

@@ -30,7 +30,7 @@ def pack(jobs: Sequence[Job]) -> list[Job]:
             packed.extend(members)
 
     for job in jobs:
-        piece = plain_piece(job.record) if job.ranges is None and job.out is None else None
+        piece = plain_piece(job.record) if job.ranges is None and job.memory is None else None
         if piece is None or not 0 < piece.size <= _LARGEST_MEMBER:
             close()
             members, source = Pack([job]), None

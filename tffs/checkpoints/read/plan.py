@@ -44,8 +44,13 @@ class _Axis(NamedTuple):
     length: int
 
 
-def plan_piece(piece: Piece, wanted: Ranges, itemsize: int, limits: Limits) -> list[Part]:
-    """The parts that bring the elements of `piece` that are among `wanted` into the result."""
+def plan_piece(
+    piece: Piece, wanted: Ranges, itemsize: int, limits: Limits, *, in_boxes: bool = False
+) -> list[Part]:
+    """The parts that bring the elements of `piece` that are among `wanted` into the result.
+
+    With `in_boxes`, every part goes through scratch memory.
+    """
     start, strides = piece.view or View(0, c_strides(piece.shape, itemsize))
     origin = piece.origin or (0,) * len(wanted)
     axes = []
@@ -67,7 +72,7 @@ def plan_piece(piece: Piece, wanted: Ranges, itemsize: int, limits: Limits) -> l
     is_whole = span == piece.size and tuple(axis.length for axis in axes) == piece.shape
     checked = is_whole and piece.checksum is not None
     start += piece.offset
-    if not piece.fixes:
+    if not (piece.fixes or in_boxes):
         result_strides = c_strides(tuple(map(len, wanted)), itemsize)
         run, outer = _longest_run(axes, result_strides, itemsize)
         count = 1
