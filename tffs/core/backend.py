@@ -126,6 +126,8 @@ class Backend(ABC):
     """Whether a file has a content type and metadata."""
     file_concurrency = 1
     """How many files to stat, list or delete at once."""
+    prober: Any = None
+    """Opens many files at once without a thread for each, if the backend can."""
 
     # Required.
 
@@ -200,6 +202,10 @@ class Backend(ABC):
         """When the file was created, in Unix seconds."""
         return stat.mtime_ns / 1e9
 
+    def identity(self, stat: Stat) -> str:
+        """Stays the same while a file only grows or is renamed."""
+        return stat.version
+
     # Shortcuts.
 
     def stat_entry(self, url: str) -> Stat:
@@ -220,6 +226,16 @@ class Backend(ABC):
         if not (found := self.stat(url)).is_dir:
             raise NotDirectoryError(url)
         return found
+
+    def stat_bucket(self, url: str) -> Stat:
+        """A bucket, with its own resource as `details`. That takes a permission on the bucket."""
+        return self.stat(url)
+
+    def list_with_marker(
+        self, url: str, *, recursive: bool = False, prefix: str = ""
+    ) -> Iterator[Stat]:
+        """As `list`, and the folder itself too, if a marker object stands for it."""
+        return self.list(url, recursive=recursive, prefix=prefix)
 
     def with_checksum(self, stat: Stat) -> Stat:
         """`stat` with the stored checksum, if a listing left that out and it can be had."""

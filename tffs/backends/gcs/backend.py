@@ -88,6 +88,12 @@ class GcsBackend(Backend):
     def created(self, stat: Stat) -> float:
         return resources.timestamp(stat.details.get("timeCreated"))
 
+    def identity(self, stat: Stat) -> str:
+        return ledger_of(self.with_checksum(stat)).lineage
+
+    def stat_bucket(self, url: str) -> Stat:
+        return buckets.stat_bucket(self.api, url)
+
     def list_buckets(self) -> Sequence[Stat]:
         return buckets.list_buckets(self.api)
 
@@ -136,6 +142,12 @@ class GcsBackend(Backend):
         if prefix or not self._listings.enabled:
             return visible
         return iter(self._listings.lookup_or_compute((url, recursive), lambda: tuple(visible)))
+
+    def list_with_marker(
+        self, url: str, *, recursive: bool = False, prefix: str = ""
+    ) -> Iterator[Stat]:
+        found = self._folders.entries(url, recursive, prefix, with_marker=True)
+        return (entry for entry in found if not paths.is_temporary(entry.url))
 
     def open_random_access(
         self, url: str, *, head: int = 0, tail: int = 0, start: int = 0, known: Stat | None = None

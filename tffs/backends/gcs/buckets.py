@@ -37,9 +37,17 @@ def create_bucket(api: Api, url: str, location: str | None = None, **fields: Any
             raise errors.AlreadyExistsError(url, str(error.strerror)) from error
 
 
+def stat_bucket(api: Api, url: str) -> Stat:
+    return _call(api, url, "GET", None)
+
+
 def patch_bucket(api: Api, url: str, fields: Mapping[str, Any]) -> Stat:
+    return _call(api, url, "PATCH", dict(fields))
+
+
+def _call(api: Api, url: str, method: str, document: dict[str, Any] | None) -> Stat:
     try:
-        reply = api.retry.run(lambda: api.call(url, "PATCH", bucket_path(url), document={**fields}))
+        reply = api.retry.run(lambda: api.call(url, method, bucket_path(url), document=document))
     except errors.NotFoundError as error:
         raise missing_bucket(url) from error
     return Stat(url, is_dir=True, details=reply)

@@ -41,28 +41,38 @@ class Folders:
             return found[0]
         if found or not paths.split(url)[1]:
             return Stat(url, is_dir=True)
+        return self._real_folder(url)
+
+    def _real_folder(self, url: str) -> Stat | None:
         if self.are_real(url):
             with suppress(errors.PermissionDeniedError):  # Object permissions alone see it flat.
                 return hierarchy.stat(self._api, url)
         return None
 
-    def entries(self, url: str, recursive: bool, name_prefix: str) -> Iterator[Stat]:
+    def entries(
+        self, url: str, recursive: bool, name_prefix: str, with_marker: bool = False
+    ) -> Iterator[Stat]:
         prefix = paths.split(url + "/")[1]
-        query = {"prefix": prefix + name_prefix, "delimiter": None if recursive else "/"}
+        query = {"prefix": prefix + name_prefix}
+        if recursive:
+            pages = self._pages_and_layout(url, query)
+        else:
+            one_level = {"delimiter": "/", "includeFoldersAsPrefixes": "true"}
+            pages = object_pages(self._api, url, query | one_level)
         seen: set[str] = set()
-        yield from with_folders(url, self._pages(url, query), seen, describe)
-        if self.are_real(url):  # No listing of objects shows the empty ones.
+        yield from with_folders(url, pages, seen, describe, with_marker)
+        if recursive and self.are_real(url):  # No such listing of objects shows the empty ones.
             with suppress(errors.PermissionDeniedError):
-                for folder in hierarchy.list_below(self._api, url, recursive, name_prefix):
+                for folder in hierarchy.list_below(self._api, url, name_prefix):
                     if folder.url not in seen and folder.url != url:
                         yield folder
                     seen.add(folder.url)
-        if prefix and not name_prefix and not seen:
+        if prefix and not name_prefix and not seen and not self._real_folder(url):
             raise (
                 errors.NotDirectoryError(url) if self._api.stat(url) else errors.NotFoundError(url)
             )
 
-    def _pages(self, url: str, query: Query) -> Iterator[Resource]:
+    def _pages_and_layout(self, url: str, query: Query) -> Iterator[Resource]:
         """A bucket's layout is asked beside its first page, to cost no round trip."""
         pages = object_pages(self._api, url, query)
         if self._layouts.known(url):

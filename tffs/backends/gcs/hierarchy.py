@@ -43,10 +43,10 @@ def stat(api: Api, url: str) -> Stat | None:
         return None
 
 
-def list_below(api: Api, url: str, recursive: bool, name_prefix: str) -> Iterator[Stat]:
+def list_below(api: Api, url: str, name_prefix: str) -> Iterator[Stat]:
     """Folders in name order, beginning with `url` itself unless there is a `name_prefix`."""
     start = _name(url) + name_prefix
-    query = {"prefix": _name(url), "delimiter": None if recursive else "/", "startOffset": start}
+    query = {"prefix": _name(url), "startOffset": start}
     for page in api.pages(url, f"{bucket_path(url)}/folders", query):
         for folder in page.get("items", []):
             if not folder["name"].startswith(start):

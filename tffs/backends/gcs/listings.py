@@ -22,6 +22,7 @@ def with_folders(
     pages: Iterable[Resource],
     folders: set[str],
     describe: Callable[[str, Resource], Stat],
+    with_marker: bool = False,
 ) -> Iterator[Stat]:
     """The entries below `url`, each folder once and before its content.
 
@@ -34,6 +35,8 @@ def with_folders(
         for entry in entries:
             folders.add(url)
             if entry.is_dir and entry.url in folders:
+                if with_marker and entry.url == url and entry.version:
+                    yield entry
                 continue
             if not entry.url.startswith(url + "/"):
                 raise errors.InternalError(url, f"the listing holds the stranger {entry.url}")

@@ -49,7 +49,8 @@ class Mutations:
         self.api, self.on_change, self.layouts = api, on_change, Layouts(api)
         self.buckets_with_parts: set[str] = set()
         """Where the last trial of temporaries succeeded."""
-        self._deletes_sources: bool | None = None
+        self.deletes_sources: bool | None = None
+        """Whether this server honours `deleteSourceObjects`, once that has been tried."""
         self._last_written: dict[str, str] = {}
 
     def publish(
@@ -175,23 +176,32 @@ class Mutations:
         with self.layouts.explaining_refusals(url):
             return self.api.call(url, "POST", path, query, document=document, patience=patience)
 
-    def copy(self, source: Stat, url: str, if_version: str | None) -> Stat:
+    def rewrite_once(
+        self,
+        source: Stat,
+        url: str,
+        resource: Resource,
+        condition: str | None,
+        tokens: dict[str | None, str] | None = None,
+    ) -> Stat:
+        """Copy in as many calls as the server takes. With `tokens`, a retry goes on from there."""
         path = f"{object_path(source.url)}/rewriteTo{object_path(url).removeprefix('/storage/v1')}"
-        token: tuple[str | None, str | None] = (None, None)
+        document, query = split_off_query(resource, "destinationPredefinedAcl")
+        query["destinationKmsKeyName"] = query.pop("kmsKeyName")
+        query |= {"sourceGeneration": source.version, "ifGenerationMatch": condition}
+        tokens = {} if tokens is None else tokens
+        while True:
+            # A token is good only with the condition that it began with.
+            resume = {"rewriteToken": tokens.get(condition)}
+            reply = self._slow_call(url, path, query | resume, document)
+            if reply.get("done"):
+                return describe(url, reply.get("resource"))
+            if not reply.get("rewriteToken"):
+                raise errors.DataLossError(url, "the server neither copied it nor goes on")
+            tokens[condition] = reply["rewriteToken"]
 
-        def send(resource: Resource, condition: str | None) -> Stat:
-            nonlocal token
-            query = {"sourceGeneration": source.version, "ifGenerationMatch": condition}
-            while True:
-                # A token is good only with the parameters that it began with.
-                resume = token[1] if token[0] == condition else None
-                reply = self._slow_call(url, path, query | {"rewriteToken": resume}, resource)
-                if reply.get("done"):
-                    return describe(url, reply.get("resource"))
-                if not reply.get("rewriteToken"):
-                    raise errors.DataLossError(url, "the server neither copied it nor goes on")
-                token = (condition, reply["rewriteToken"])
-
+    def copy(self, source: Stat, url: str, if_version: str | None) -> Stat:
+        send = partial(self.rewrite_once, source, url, tokens={})
         # The target's bucket chooses the class and key, as for any new object.
         kept = inheritable(source.details)
         resource = {name: kept[name] for name in kept.keys() - {"storageClass", "kmsKeyName"}}
@@ -243,10 +253,10 @@ class Mutations:
     def confirm_consumed(self, temporaries: Sequence[Stat]) -> None:
         """After a compose with `deleteSourceObjects`, which some emulators silently ignore."""
         with suppress(errors.StatusError):
-            if self._deletes_sources is None:
+            if self.deletes_sources is None:
                 first = temporaries[0]
-                self._deletes_sources = not self.delete(first.url, first.version, _CLEANUP_SECONDS)
-            if not self._deletes_sources:
+                self.deletes_sources = not self.delete(first.url, first.version, _CLEANUP_SECONDS)
+            if not self.deletes_sources:
                 self.discard({it.url: it.version for it in temporaries})
 
     @shielded

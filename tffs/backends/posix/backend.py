@@ -38,6 +38,9 @@ class PosixBackend(Backend):
     def created(self, stat: Stat) -> float:
         return float(stat.details["created"])
 
+    def identity(self, stat: Stat) -> str:
+        return str(stat.details["ino"])
+
     def stat(self, url: str) -> Stat:
         with os_errors(url):
             found = os.lstat(url)
@@ -91,7 +94,7 @@ class PosixBackend(Backend):
             raise
 
     def has_grown(self, old: Stat, new: Stat) -> bool:
-        return bool(old.details["ino"] == new.details["ino"]) and new.size >= old.size
+        return self.identity(old) == self.identity(new) and new.size >= old.size
 
     def open_writable(self, url: str, options: WriteOptions | None = None) -> WritableFile:
         return self._open_writable(url, options.if_version if options else None, 0o666)
