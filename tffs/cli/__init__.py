@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from tffs.cli import checkpoints, files, listings
+from tffs.cli import checkpoints, contents, copies, deletions, listings
 from tffs.cli.output import printable
 
 
@@ -25,7 +25,7 @@ class _Commands(click.Group):
     cls=_Commands,
     commands=[
         *(listings.ls, listings.stat, listings.du),
-        *(files.cat, files.tail, files.cp, files.mv, files.rm, files.gc),
+        *(contents.cat, contents.tail, copies.cp, copies.mv, deletions.rm, deletions.gc),
         *(checkpoints.inspect, checkpoints.verify, checkpoints.convert),
     ],
     context_settings={"help_option_names": ["-h", "--help"]},
