@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
+from typing import TypeVar
 
 from tffs.core import paths
 from tffs.core.backend import ABSENT, WriteOptions, find_stat
@@ -18,9 +19,12 @@ from tffs.storage import Storage
 
 Tracker = Callable[[Step], AbstractContextManager[Progress | None]]
 """Entered around each file, in that file's thread. If it swallows an error, the rest go on."""
+OptionsFor = WriteOptions | Callable[[Step], WriteOptions]
 
 # A large file has many streams of its own, and each file under way holds a piece in memory.
 _LARGE_FILES_AT_ONCE = 8
+
+_Result = TypeVar("_Result")
 
 
 def untracked(step: Step) -> AbstractContextManager[None]:
@@ -30,7 +34,7 @@ def untracked(step: Step) -> AbstractContextManager[None]:
 def copy(
     storage: Storage,
     steps: Sequence[Step],
-    options: WriteOptions | Callable[[Step], WriteOptions],
+    options: OptionsFor,
     track: Tracker = untracked,
     *,
     skip_vanished: bool = False,
@@ -57,7 +61,7 @@ def copy(
 
 
 def move(
-    storage: Storage, steps: Sequence[Step], options: WriteOptions, track: Tracker = untracked
+    storage: Storage, steps: Sequence[Step], options: OptionsFor, track: Tracker = untracked
 ) -> None:
     """A whole folder moves in one atomic rename where that can be done, else file by file."""
     steps = list(_links_as_leaves(steps))
@@ -71,7 +75,8 @@ def move(
     steps = _rename_folders(storage, [it for it in steps if it.source.url != it.target], track)
 
     def move_one(step: Step, progress: Progress | None) -> None:
-        file_copy.move_file(storage, step.source, step.target, options, progress)
+        chosen = options(step) if callable(options) else options
+        file_copy.move_file(storage, step.source, step.target, chosen, progress)
 
     # A link that leaves the disk is read through, so it goes before what it may lead to.
     run_steps(storage, [step for step in steps if step.source.is_link], move_one, track)
@@ -132,6 +137,10 @@ def _create_folders(storage: Storage, steps: Sequence[Step], limit: int) -> None
     run_each(create, folders.keys() - filled - set(outermost), limit)
 
 
+def concurrency(storage: Storage, steps: Sequence[Step]) -> int:
+    return storage.file_concurrency(url for step in steps for url in (step.source, step.target))
+
+
 def run_steps(
     storage: Storage,
     steps: Sequence[Step],
@@ -139,7 +148,7 @@ def run_steps(
     track: Tracker,
 ) -> None:
     """Create the plan's folders, and call `action` for each of its files, many at a time."""
-    limit = storage.file_concurrency(url for step in steps for url in (step.source, step.target))
+    limit = concurrency(storage, steps)
     _create_folders(storage, steps, limit)
 
     @cache
@@ -151,12 +160,18 @@ def run_steps(
             ensure_folder(paths.parent(step.target))
             action(step, progress)
 
+    run_by_size(storage, run_step, [step for step in steps if not step.is_folder], limit)
+
+
+def run_by_size(
+    storage: Storage, action: Callable[[Step], _Result], steps: Sequence[Step], limit: int
+) -> list[_Result]:
+    """Small files `limit` at a time, and then a few large ones at a time."""
     small: list[Step] = []
     large: list[Step] = []
     for step in steps:
-        if not step.is_folder:
-            is_large = step.source.size > file_copy.SMALL_FILE
-            is_large = is_large and file_copy.is_streamed(storage, step.source, step.target)
-            (large if is_large else small).append(step)
-    run_each(run_step, small, max(limit, _LARGE_FILES_AT_ONCE))
-    run_each(run_step, large, _LARGE_FILES_AT_ONCE)
+        is_large = step.source.size > file_copy.SMALL_FILE
+        is_large = is_large and file_copy.is_streamed(storage, step.source, step.target)
+        (large if is_large else small).append(step)
+    results = run_each(action, small, max(limit, _LARGE_FILES_AT_ONCE))
+    return results + run_each(action, large, _LARGE_FILES_AT_ONCE)

@@ -1,0 +1,153 @@
+"""One cached file: its bytes, and a checksum for each block of them."""
+
+import errno
+import hashlib
+import json
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+
+from tffs.cache.disk.holds import hold
+from tffs.core.checksums import crc32c
+from tffs.options import MIB
+from tffs.runtime.workers import check_cancelled
+
+BLOCK = MIB
+DATA, RECORD = "data", "record.json"
+_MOST_BUFFERS_PER_CALL = 1024  # IOV_MAX
+
+
+@dataclass(frozen=True)
+class Key:
+    """One version of one file."""
+
+    origin: str
+    """Tells apart the servers that could have the same URL."""
+    url: str
+    version: str
+    size: int
+    crc32c: int | None
+
+    @cached_property
+    def name(self) -> str:
+        """It ends in the size, so that one listing totals the cache."""
+        digest = hashlib.sha256(json.dumps(asdict(self)).encode()).hexdigest()
+        return f"{digest[:40]}-{self.size}"
+
+
+def size_in(name: str) -> int:
+    size = name.rpartition("-")[2]
+    return int(size) if size.isdecimal() else 0
+
+
+class Entry:
+    """Open, and so safe from eviction. Threads may read while one appends.
+
+    Every read is checked, which is why nothing is ever synced to the disk.
+    """
+
+    def __init__(self, folder: Path, key: Key, mode: str) -> None:
+        self.folder, self.key = folder, key
+        self._file = open(  # noqa: SIM115
+            folder / DATA, mode, 0, opener=lambda path, flags: os.open(path, flags, 0o400)
+        )
+        self._checksums: list[int] = []
+        self._written = self._last_checksum = 0
+
+    @classmethod
+    def create(cls, folder: Path, key: Key) -> "Entry":
+        entry = cls(folder, key, "x+b")
+        hold(entry.fileno(), folder / DATA)
+        return entry
+
+    @classmethod
+    def open(cls, folder: Path, key: Key) -> "Entry | None":
+        """None if it is missing, or its record is not that of `key`."""
+        try:
+            entry = cls(folder, key, "rb")
+        except (FileNotFoundError, PermissionError, NotADirectoryError, IsADirectoryError):
+            return None
+        try:
+            if hold(entry.fileno(), folder / DATA):
+                record = json.loads((folder / RECORD).read_bytes())
+                entry._checksums = list(record.pop("blocks"))
+                is_whole = os.fstat(entry.fileno()).st_size == entry.ready == key.size
+                if is_whole and record == asdict(key):
+                    return entry
+        except (OSError, ValueError, LookupError, TypeError, AttributeError):
+            pass
+        entry.close()
+        return None
+
+    @property
+    def ready(self) -> int:
+        """How many bytes can be read. A draft's last block counts only once it is published."""
+        return min(len(self._checksums) * BLOCK, self.key.size)
+
+    def append(self, data: bytes | memoryview) -> None:
+        view = rest = memoryview(data)
+        while rest:
+            rest = rest[self._file.write(rest) :]
+        while view:
+            piece = view[: BLOCK - self._written % BLOCK]
+            view = view[len(piece) :]
+            self._last_checksum = crc32c(piece, self._last_checksum)
+            self._written += len(piece)
+            if self._written % BLOCK == 0 and self._written < self.key.size:
+                self._checksums.append(self._last_checksum)
+                self._last_checksum = 0
+
+    def publish(self, folder: Path) -> None:
+        checksums = [*self._checksums, self._last_checksum]
+        (self.folder / RECORD).write_text(json.dumps(asdict(self.key) | {"blocks": checksums}))
+        self.folder = self.folder.rename(folder)
+        self._checksums = checksums
+
+    def give_up(self) -> None:
+        """Free a draft's space at once, though readers may still have it open."""
+        self._file.truncate(0)
+
+    def read_into(self, start: int, buffers: Sequence[memoryview]) -> None:
+        """Fill the buffers, end to end, from `start`. OSError if the entry is damaged."""
+        stop = start + sum(map(len, buffers))
+        before, after = start % BLOCK, min(-stop % BLOCK, self.key.size - stop)
+        padded = [memoryview(bytearray(before)), *buffers, memoryview(bytearray(after))]
+        offset = start - before
+        for block in _in_blocks(padded):
+            check_cancelled()
+            checksum, index = 0, offset // BLOCK
+            for at in range(0, len(block), _MOST_BUFFERS_PER_CALL):
+                offset += os.preadv(self.fileno(), block[at : at + _MOST_BUFFERS_PER_CALL], offset)
+            for piece in block:
+                checksum = crc32c(piece, checksum)
+            is_whole = offset == min((index + 1) * BLOCK, self.key.size)
+            if not is_whole or checksum != self._checksums[index]:
+                raise OSError(errno.EIO, "its copy in the disk cache is damaged")
+
+    def verify(self) -> None:
+        scratch = memoryview(bytearray(min(BLOCK, self.key.size)))
+        for start in range(0, self.key.size, BLOCK):
+            self.read_into(start, [scratch[: self.key.size - start]])
+
+    def fileno(self) -> int:
+        return self._file.fileno()
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def _in_blocks(buffers: Sequence[memoryview]) -> Iterator[list[memoryview]]:
+    """The same memory, cut and grouped so that each group is one block."""
+    block: list[memoryview] = []
+    room = BLOCK
+    for buffer in buffers:
+        while buffer:
+            block.append(buffer[:room])
+            buffer, room = buffer[room:], room - len(block[-1])
+            if not room:
+                yield block
+                block, room = [], BLOCK
+    if block:
+        yield block

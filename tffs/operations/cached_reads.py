@@ -1,0 +1,244 @@
+"""Reading a remote backend's files through the machine's disk cache."""
+
+import itertools
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from typing import Any, cast
+
+from tffs.cache.disk.entries import BLOCK, Entry, Key
+from tffs.cache.disk.layout import Layout
+from tffs.cache.disk.store import DiskCache
+from tffs.core import paths
+from tffs.core.backend import Backend
+from tffs.core.checksums import checksum_of
+from tffs.core.ranges import Request
+from tffs.core.stat import Stat
+from tffs.errors import CancelledError, StatusError, UnimplementedError
+from tffs.operations.file_copy import pieces
+from tffs.options import MIB
+from tffs.runtime.fork import PerProcess
+from tffs.runtime.random_access import RandomAccessFile, Read, read_all
+from tffs.runtime.signals import shielded
+from tffs.runtime.workers import Batch, Bell, Pool
+from tffs.storage import Storage
+
+_REQUEST_SIZE = 8 * MIB
+_ATTEMPTS = 2
+# Each process reads a file's index by itself, so a share keeps their total small.
+_PREFETCH_SHARE, _INDEX_SHARE = 256, 64
+
+_logger = logging.getLogger("tffs")
+_downloads = Pool(16)
+
+
+def through_disk_cache(storage: Storage, url: str, backend: Backend | None = None) -> Backend:
+    """The URL's backend, or `backend`, with reads cached if `disk_cache_dir` says so."""
+    backend = backend or storage.backend(url)
+    if not (storage.options.disk_cache_dir and backend.is_remote and paths.is_own(url)):
+        return backend
+    try:
+        cache = DiskCache(storage.options.disk_cache_dir, storage.options.disk_cache_max_size)
+    except OSError as error:
+        _warn_of_bypass(storage, url, error)
+        return backend
+    return cast(Backend, _CachedBackend(storage, backend, cache))
+
+
+def key_of(storage: Storage, stat: Stat) -> Key:
+    origin = ""
+    with suppress(UnimplementedError):
+        origin = storage.backend(stat.url).download_url(stat.url)
+    return Key(origin, stat.url, stat.version, stat.size, stat.crc32c)
+
+
+def cache_failure(storage: Storage, error: OSError) -> str:
+    folder = Layout(storage.options.disk_cache_dir).folder
+    return f"the disk cache in {folder} cannot take it: {error.strerror or error}"
+
+
+def _warn_of_bypass(storage: Storage, url: str, error: OSError) -> None:
+    _logger.warning("%s: %s. Going on without the disk cache", url, cache_failure(storage, error))
+
+
+class _CachedBackend:
+    def __init__(self, storage: Storage, backend: Backend, cache: DiskCache) -> None:
+        self._storage, self._backend, self._cache = storage, backend, cache
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._backend, name)
+
+    def open_random_access(
+        self, url: str, *, head: int = 0, tail: int = 0, start: int = 0, known: Stat | None = None
+    ) -> RandomAccessFile:
+        # Always asked, so that a replaced file or a withdrawn permission is never served.
+        stat = self._backend.stat_file(url)
+        if known and known.version != stat.version:
+            return self._backend.open_random_access(url, known=known)
+        remote = self._backend.open_random_access(url, known=stat)
+        file = _CachedFile(self._storage, self._cache, remote)
+        try:
+            file.prefetch(start, head, tail)
+        except BaseException:
+            file.close()
+            raise
+        return file
+
+
+class _Copy:
+    """One attempt to have a file in the cache. It can be read while it arrives."""
+
+    def __init__(self, entry: Entry | None = None) -> None:
+        self.entry, self.is_settled = entry, entry is not None
+        self.failure: BaseException | None = None
+        self.batch, self.changed = Batch(), Bell()
+        # Other processes wait for the download, so it outlives the read that began it.
+        self.batch.parent = None
+
+    def download(self, storage: Storage, cache: DiskCache, stat: Stat) -> None:
+        def watch(_: int, draft: Entry | None) -> None:
+            self.entry = draft
+            self.changed.ring()
+
+        try:
+            patience = 3 * storage.options.idle_timeout
+            with closing(pieces(storage, stat)) as content:
+                self.entry = cache.obtain(key_of(storage, stat), content, watch, patience=patience)
+        except BaseException as error:
+            self.failure = error
+            if isinstance(error, OSError) and not isinstance(error, StatusError):
+                _warn_of_bypass(storage, stat.url, error)
+        self.is_settled = True
+        self.changed.ring()
+
+    @property
+    def is_refused(self) -> bool:
+        """Whether the cache itself failed, as on a full disk, and not the file's server."""
+        return isinstance(self.failure, OSError) and not isinstance(self.failure, StatusError)
+
+    def wait_for(self, stop: int) -> None:
+        def is_readable() -> bool:
+            is_over = self.is_settled or self.batch.stopped
+            return is_over or bool(self.entry and self.entry.ready >= stop)
+
+        self.changed.wait_until(is_readable)
+
+
+class _CachedFile(RandomAccessFile, PerProcess):
+    """Small direct reads, as of an index, go to the server. Any other downloads the whole file."""
+
+    max_gap = BLOCK
+
+    def __init__(self, storage: Storage, cache: DiskCache, remote: RandomAccessFile) -> None:
+        RandomAccessFile.__init__(self, remote.stat)
+        self._storage, self._cache, self._remote = storage, cache, remote
+        self._copies: dict[int, _Copy] = {}
+        with suppress(OSError):  # A download will meet the same failure, and report it.
+            if entry := cache.find(key_of(storage, remote.stat)):
+                self._copies[0] = _Copy(entry)
+        self._allowance = self.size // _INDEX_SHARE if self.size > BLOCK else 0
+        self._was_cancelled = False
+        # Its own, lest readers that wait for this file hold up those of one that has arrived.
+        self._pool = Pool(4)
+        PerProcess.__init__(self)
+
+    def _reset(self) -> None:
+        self._copies = {number: it for number, it in self._copies.items() if it.is_settled}
+
+    def prefetch(self, start: int, head: int, tail: int) -> None:
+        if head >= self.size > start == 0:
+            self.head(self.size)
+            return
+        most = self.size // _PREFETCH_SHARE
+        for offset, size in ((start, min(head, most)), (self.size - min(tail, most), tail)):
+            if size and offset < self.size:
+                self.held = self.held | {offset: self.read(offset, min(size, self.size - offset))}
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        self._allowance -= len(buffer)
+        if self._copies or self._allowance < 0:
+            super().read_into(offset, buffer)
+        else:
+            self._remote.read_into(offset, buffer)
+
+    def pool_for(self, request: Request) -> Pool:
+        return self._pool
+
+    def request_sizes(self, total: int) -> Iterator[int]:
+        return itertools.repeat(_REQUEST_SIZE)
+
+    def fetch(self, request: Request) -> int:
+        buffers, position = [], request.start
+        for offset, buffer in request.targets:
+            if offset > position:
+                buffers.append(memoryview(bytearray(offset - position)))
+            buffers.append(buffer)
+            position = offset + len(buffer)
+        try:
+            if not self._read_cached(request, buffers):
+                offsets = itertools.accumulate(map(len, buffers), initial=request.start)
+                read_all(Read(self._remote, *pair) for pair in zip(offsets, buffers, strict=False))
+        except CancelledError:
+            self._was_cancelled = True
+            raise
+        self._was_cancelled = False
+        # A draft is read before its download is verified, so the caller verifies as well.
+        return checksum_of(buffers)
+
+    def _read_cached(self, request: Request, buffers: list[memoryview]) -> bool:
+        for number in range(_ATTEMPTS):
+            copy = self._copies.get(number) or self._begin(number)
+            if not copy.failure:
+                copy.wait_for(request.stop)
+                if copy.batch.stopped:
+                    raise CancelledError(self.url, "it was closed while it was being read")
+                if copy.failure and not copy.is_refused and not isinstance(copy.failure, _Damaged):
+                    raise copy.failure
+                if not copy.failure and self._read_copy(copy, request.start, buffers):
+                    return True
+            if copy.is_refused:
+                break
+        return False
+
+    def _read_copy(self, copy: _Copy, start: int, buffers: list[memoryview]) -> bool:
+        assert copy.entry
+        try:
+            copy.entry.read_into(start, buffers)
+        except StatusError:
+            raise
+        except OSError:
+            copy.wait_for(sys.maxsize)  # A download that failed empties its draft, and says why.
+            if not copy.failure:
+                copy.failure = _Damaged()
+                with suppress(OSError):
+                    self._cache.discard(copy.entry)
+            return False
+        return True
+
+    @shielded
+    def _begin(self, number: int) -> _Copy:
+        copy = _Copy()
+        if (first := self._copies.setdefault(number, copy)) is copy:
+            copy.batch.submit(
+                _downloads, lambda: copy.download(self._storage, self._cache, self.stat)
+            )
+        return first
+
+    def close(self) -> None:
+        """Finish a download first, or the next start would be cold again, unless in a hurry."""
+        copies = list(self._copies.values())
+        try:
+            if not (self._was_cancelled or sys.exception()):
+                for copy in copies:
+                    copy.batch.wait()
+        finally:
+            for copy in copies:
+                copy.batch.cancel()
+                if copy.entry:
+                    copy.entry.close()
+            self._remote.close()
+
+
+class _Damaged(Exception):
+    """The copy failed a check, so a new one is worth a try."""
