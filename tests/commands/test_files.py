@@ -1,26 +1,15 @@
 import json
 import logging
 import os
-import pty
 import signal
 import subprocess
-import sys
 from contextlib import suppress
 
 import pytest
-from click.testing import CliRunner
 
 import tffs
+from tests.commands.support import COMMAND, contents, fill, on_terminal, run
 from tests.support import MIB, noise, run_python
-from tffs.cli import main
-
-COMMAND = [sys.executable, "-m", "tffs"]
-
-
-def run(*arguments, status=0):
-    result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return result
 
 
 @pytest.fixture
@@ -89,13 +78,11 @@ def test_a_name_cannot_command_the_terminal(root, fs):
         assert "\\x1b" in output and "\x1b" not in output
 
 
-def test_a_terminal_gets_a_progress_bar(gcs, tmp_path):
-    gcs.put("bucket", "f", noise(MIB))
-    ours, theirs = pty.openpty()
-    subprocess.run(["stty", "cols", "80", "rows", "24"], stdin=theirs, check=True)
-    subprocess.run([*COMMAND, "cp", "gs://bucket/f", tmp_path], stderr=theirs, check=True)
-    assert b"Copying" in os.read(ours, 4096)
-    assert run("cp", "gs://bucket/f", tmp_path).stderr == ""
+@pytest.mark.parametrize("command", [["cp", "-r"], ["rsync"]])
+def test_only_a_terminal_gets_a_progress_bar(gcs, tmp_path, command):
+    gcs.put("bucket", "d/f", noise(MIB))
+    assert "Copying" in on_terminal(*command, "gs://bucket/d", tmp_path / "first")
+    assert run(*command, "gs://bucket/d", tmp_path / "second").stderr == ""
 
 
 def test_a_closed_pipe_ends_cat_quietly(gcs):
@@ -131,3 +118,122 @@ def test_importing_tffs_imports_nothing_heavy():
     loaded = run_python("import sys, tffs; print(*sys.modules)").split()
     heavy = {"fsspec", "numpy", "google.auth", "google.cloud.storage", "requests", "torch", "click"}
     assert heavy.isdisjoint(loaded) and "tffs" in loaded
+
+
+def test_readable_sizes(tree, fs):
+    fs.pipe(f"{tree}/big", bytes(3 * MIB // 2))
+    sizes = [line.split()[0] for line in run("ls", "-lh", tree).stdout.splitlines()]
+    assert sizes == ["6B", "1.5MiB", "0B"]
+    assert run("du", "-sh", tree).stdout == f"1.5MiB\t{tree}\n"
+    assert run("du", "-s", f"{tree}/sub").stdout == f"4\t{tree}/sub\n"
+
+
+def test_cat_takes_ranges_as_gcloud_does(root, fs):
+    fs.pipe(f"{root}/f", b"0123456789")
+    wanted = {"2-4": "234", "0-0": "0", "7-": "789", "-3": "789", "8-99": "89", "20-30": ""}
+    wanted |= {"-0": "", "-99": "0123456789", "-": "0123456789"}
+    assert {span: run("cat", "-r", span, f"{root}/f").stdout for span in wanted} == wanted
+    for span in ("5-2", "5", "a-b", "1-2-3"):
+        assert "is not a range" in run("cat", "-r", span, f"{root}/f", status=2).stderr
+
+
+def test_cp_from_and_to_a_stream(tree, root, fs, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for data in (b"", noise(3 * MIB)):
+        run("cp", "-", f"{root}/new/piped", input=data)
+        assert run("cp", f"{root}/new/piped", "-").stdout_bytes == data
+    assert "exists" in run("cp", "-n", "-", f"{tree}/a", input=b"x", status=1).stderr
+    for folder in (tree, f"{root}/absent/"):
+        assert "name a file" in run("cp", "-", folder, input=b"x", status=1).stderr
+    assert run("cp", f"{tree}/sub/b", f"{tree}/a", "-").stdout == "four1\n2\n3\n"
+    assert run("cp", "-r", "-x", "a", tree, "-").stdout == "four"
+    run("cp", tree, "-", status=1)
+    for refused in (["cp", "-", "-"], ["cp", "-", f"{tree}/a", tree], ["mv", f"{tree}/a", "-"]):
+        run(*refused, status=2)
+    assert not (tmp_path / "-").exists()
+    run("cp", f"{tree}/a", "./-")
+    assert (tmp_path / "-").read_text() == "1\n2\n3\n"
+
+
+def test_an_interrupted_stream_publishes_nothing(gcs):
+    gcs.put("bucket", "f", b"old")
+    with subprocess.Popen([*COMMAND, "cp", "-", "gs://bucket/f"], stdin=subprocess.PIPE) as cp:
+        cp.stdin.write(bytes(2 * MIB))
+        cp.stdin.flush()
+        cp.send_signal(signal.SIGINT)
+    assert (cp.returncode, gcs.get("bucket", "f"), gcs.names("bucket")) == (130, b"old", ["f"])
+
+
+@pytest.mark.parametrize("command", ["cp", "mv"])
+def test_no_clobber_goes_on_with_the_rest(root, fs, command):
+    new = {f"d/{number}": b"new" for number in range(20)}
+    old = {"d/0": b"old", "d/7": b"old"}
+    fill(fs, f"{root}/from", new)
+    fill(fs, f"{root}/to", old)
+    result = run(command, "-r", "-n", "--json", f"{root}/from/d", f"{root}/to", status=1)
+    assert contents(fs, f"{root}/to") == new | old
+    assert (result.stderr.count("exists"), len(json.loads(result.stdout))) == (2, 18)
+    assert contents(fs, f"{root}/from").keys() == (new if command == "cp" else old).keys()
+
+
+def test_cp_excludes_by_regular_expression(root, fs):
+    names = ["a.py", "a.pyc", "sub/b.pyc", ".git/c", "sub/.git/d", "xx", "x,y"]
+    fill(fs, f"{root}/d", dict.fromkeys(names, b""))
+    run("cp", "-r", "-x", r".*\.pyc$,\.git/,", "--exclude", "x{2,3},x[,]", f"{root}/d", f"{root}/e")
+    assert sorted(contents(fs, f"{root}/e")) == ["a.py", "sub/.git/d"]
+    advice = run("cp", "-r", "-x", "*.tmp", f"{root}/d", f"{root}/f", status=2).stderr
+    assert r"'.*\.tmp$'" in advice
+
+
+def test_an_exclusion_holds_behind_a_link(gcs, fs, tmp_path):
+    fill(fs, tmp_path, {"real/secret": b"", "real/public": b"", "d/a": b""})
+    (tmp_path / "d/link").symlink_to(tmp_path / "real")
+    run("cp", "-r", "-x", ".*secret", tmp_path / "d", "gs://bucket/d")
+    assert [name for name in gcs.names("bucket") if name[-1] != "/"] == ["d/a", "d/link/public"]
+
+
+def test_an_upload_gets_the_type_of_its_name(gcs, fs, tmp_path):
+    fill(fs, tmp_path, {"a.html": b"", "a.csv.gz": b""})
+    run("cp", f"{tmp_path}/*", "gs://bucket")
+    types = [gcs.stat("bucket", name)["contentType"] for name in ("a.html", "a.csv.gz")]
+    assert types == ["text/html", "application/octet-stream"]
+
+
+def test_a_slash_never_names_a_file(root, fs):
+    fill(fs, root, {"f": b"precious", "g": b"other"})
+    for command in ("ls", "stat", "du", "cat", "tail", "rm", "rm -r", "gc"):
+        run(*command.split(), f"{root}/f/", status=1)
+    for command in ("cp", "cp -r", "mv", "rsync"):
+        run(*command.split(), f"{root}/f/", f"{root}/h", status=1)
+    assert contents(fs, root) == {"f": b"precious", "g": b"other"}
+
+
+def test_a_slash_picks_the_folder_over_its_namesake(gcs, tmp_path):
+    gcs.put("bucket", "d", b"file")
+    gcs.put("bucket", "d/a", b"inside")
+    assert run("ls", "gs://bucket/d/").stdout == "gs://bucket/d/a\n"
+    assert run("du", "gs://bucket/d/").stdout.split()[0] == "6"
+    run("cp", "-r", "gs://bucket/d/", tmp_path)
+    assert (tmp_path / "d/a").read_bytes() == b"inside"
+    run("mv", "gs://bucket/d/", "gs://bucket/e")
+    gcs.put("bucket", "e", b"file")
+    run("rm", "-r", "gs://bucket/e/")
+    assert gcs.names("bucket") == ["d", "e"]
+
+
+def test_a_tilde_and_two_dots_are_no_names(fs, tmp_path, monkeypatch):
+    fill(fs, tmp_path, {"d/sub/a": b"a", "to/deep/b": b"b"})
+    monkeypatch.chdir(tmp_path / "d/sub")
+    monkeypatch.setenv("HOME", str(tmp_path / "to"))
+    run("cp", "-r", "..", "~/deep")
+    run("rsync", ".", "~/synced")
+    assert sorted(contents(fs, f"{tmp_path}/to")) == ["deep/b", "deep/sub/a", "synced/a"]
+    assert os.listdir() == ["a"]
+
+
+def test_a_pattern_that_copies_nothing_says_so(tree, root):
+    assert "add -r" in run("cp", f"{tree}/s*", f"{root}/to/", status=1).stderr
+
+
+def test_a_stray_argument_cannot_command_the_terminal():
+    assert "\\x1b" in run("stat", "a", "\x1b]0;title\x07", status=2).stderr

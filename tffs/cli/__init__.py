@@ -1,11 +1,14 @@
 """The `tffs` command: it parses, calls and prints."""
 
 import errno
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import click
 
-from tffs.cli import checkpoints, contents, copies, deletions, listings
+from tffs.cli import buckets, cache, checkpoints, contents, copies, deletions, listings, sync
 from tffs.cli.output import printable
 
 
@@ -17,22 +20,51 @@ class _Commands(click.Group):
             if isinstance(error, OSError) and error.errno == errno.EPIPE:
                 raise  # As in `tffs cat ... | head`; click exits quietly.
             raise click.ClickException(printable(str(error))) from error
+        except click.UsageError as error:  # It may quote a name that the shell's * brought in.
+            lines = error.format_message().split("\n")
+            if all(line.isprintable() for line in lines):
+                raise
+            raise click.UsageError(printable("\n".join(lines)), error.ctx) from error
         except KeyboardInterrupt:
             context.exit(130)
+
+
+class _PrintableFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
+
+
+@contextmanager
+def _logging(verbose: bool) -> Iterator[None]:
+    logger, handler = logging.getLogger("tffs"), logging.StreamHandler()
+    prefix = "%(asctime)s.%(msecs)03d %(levelname)s" if verbose else "Warning:"
+    handler.setFormatter(_PrintableFormatter(f"{prefix} %(message)s", "%H:%M:%S"))
+    level = logger.level
+    logger.setLevel(logging.DEBUG if verbose else logging.WARNING)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
 
 
 @click.group(
     cls=_Commands,
     commands=[
-        *(listings.ls, listings.stat, listings.du),
-        *(contents.cat, contents.tail, copies.cp, copies.mv, deletions.rm, deletions.gc),
+        *(listings.ls, listings.stat, listings.du, contents.cat, contents.tail),
+        *(copies.cp, copies.mv, sync.rsync, deletions.rm, deletions.restore, deletions.gc),
+        *(buckets.mb, buckets.rb, cache.fetch, cache.cache),
         *(checkpoints.inspect, checkpoints.verify, checkpoints.convert),
     ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+@click.option("-v", "--verbose", is_flag=True, help="Tell each request and retry on stderr.")
 @click.version_option(package_name="tffs")
-def main() -> None:
+@click.pass_context
+def main(context: click.Context, verbose: bool) -> None:
     """Files and checkpoints on local disk and at gs:// URLs.
 
     Credentials are Google's defaults. STORAGE_EMULATOR_HOST points it at an emulator instead.
     """
+    context.with_resource(_logging(verbose))

@@ -1,85 +1,166 @@
 """The commands that copy and move files."""
 
-import json
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 
 import click
 
-from tffs.cli.arguments import keep_option, recursive_option
-from tffs.cli.output import json_option, progress_bar
+from tffs.cli.arguments import Exclusion, exclude_option, matches, operand, recursive_option
+from tffs.cli.contents import print_files
+from tffs.cli.output import json_option, print_json
+from tffs.cli.transfers import rows, terminal_progress, tracking
 from tffs.core import paths
-from tffs.core.backend import ABSENT, WriteOptions
-from tffs.errors import IsDirectoryError
-from tffs.operations import patterns, tree_copy
-from tffs.operations.copy_plans import Operand, Step, plan
+from tffs.core.backend import ABSENT, WriteOptions, is_known_folder
+from tffs.core.stat import Stat
+from tffs.errors import AlreadyExistsError, IsDirectoryError
+from tffs.operations import file_copy, patterns, tree_copy
+from tffs.operations.copy_plans import Step, plan, through_links, without
+from tffs.operations.operands import Operand
+from tffs.options import MIB
 from tffs.storage import Storage, get_storage
 
-
-def _operand(text: str) -> Operand:
-    return Operand(paths.resolve_own(text), text.endswith("/"))
-
-
-def _plan(storage: Storage, sources: Sequence[str], target: str, recursive: bool) -> list[Step]:
-    # Unlike in fsspec, and as in cp and mv, a slash after a source changes nothing.
-    operands = [Operand(paths.resolve_own(source), source.endswith("/.")) for source in sources]
-    for operand in operands:
-        if not recursive:
-            found, matched = patterns.match(storage, operand.url)
-            if found[0].is_dir and not matched:
-                raise IsDirectoryError(operand.url, "it is a folder; add -r")
-    chosen = operands[0] if len(operands) == 1 else operands
-    return plan(storage, chosen, _operand(target), recursive=recursive)
+_STREAM = "-"
+_keep_option = click.option(
+    "-n",
+    "--no-clobber",
+    is_flag=True,
+    help="Overwrite nothing: go on with the other files, and then exit with 1.",
+)
 
 
-@contextmanager
-def _tracking(description: str, steps: Sequence[Step]) -> Iterator[tree_copy.Tracker]:
-    lock = threading.Lock()
-    with progress_bar(description, sum(step.source.size for step in steps)) as bar:
-
-        def advance(count: int) -> None:
-            with lock:
-                bar.update(count)
-
-        yield lambda step: nullcontext(advance)
+def _source(storage: Storage, text: str) -> Operand:
+    """As in the shell: `name/` is the folder itself, and `name/.` and `..` are what is in one."""
+    named = operand(storage, text)
+    if paths.names_folder(text) and text.endswith("."):
+        return named
+    if paths.basename(named.url) == ".." and storage.backend(named.url).local_path(named.url):
+        return replace(named, has_slash=True)
+    return replace(named, keeps_name=True)
 
 
-def _report(steps: Sequence[Step]) -> None:
-    files = [step for step in steps if not step.source.is_dir]
-    rows = [{"source": it.source.url, "target": it.target, "size": it.source.size} for it in files]
-    click.echo(json.dumps(rows, indent=2))
+def _plan(
+    storage: Storage, sources: Sequence[str], target: str, recursive: bool, for_move: bool = False
+) -> list[Step]:
+    operands = [_source(storage, source) for source in sources]
+    for source in () if recursive else operands:
+        found, matched = patterns.match(storage, source)
+        if all(it.is_dir for it in found):
+            cause = "it matches only folders" if matched else "it is a folder"
+            raise IsDirectoryError(source.url, f"{cause}; add -r")
+    return plan(
+        storage,
+        operands[0] if len(operands) == 1 else operands,
+        Operand(paths.resolve_own(target), paths.names_folder(target)),
+        recursive=recursive,
+        for_move=for_move,
+    )
+
+
+def _carry_out(
+    description: str,
+    action: Callable[[Storage, list[Step], tree_copy.OptionsFor, tree_copy.Tracker], None],
+    steps: list[Step],
+    no_clobber: bool,
+    as_json: bool,
+) -> None:
+    storage, options = get_storage(), WriteOptions(ABSENT if no_clobber else None)
+
+    def options_for(step: Step) -> WriteOptions:
+        return file_copy.with_guessed_type(storage, step.source.url, step.target, options)
+
+    with tracking(description, steps, (AlreadyExistsError,)) as (track, failures):
+        action(storage, steps, options_for, track)
+    if as_json:
+        print_json(rows([step for step in steps if step not in failures]))
+    if failures:
+        sys.exit(1)
+
+
+def _copy_input(storage: Storage, target: str, no_clobber: bool) -> Step:
+    url = paths.resolve_own(target)
+    backend = storage.backend(url)
+    if paths.names_folder(target) or backend.is_bucket(url) or is_known_folder(backend, url):
+        raise IsDirectoryError(url, "standard input has no name, so name a file in this folder")
+    if no_clobber:
+        file_copy.require_absent(storage, url)
+    options = WriteOptions(ABSENT if no_clobber else None)
+    backend.ensure_parent(url)
+    with (
+        terminal_progress("Copying", None) as progress,
+        backend.open_writable(url, file_copy.with_guessed_type(storage, "/", url, options)) as file,
+    ):
+        size = 0
+        for piece in iter(partial(sys.stdin.buffer.read, MIB), b""):
+            file.write(piece)
+            size += len(piece)
+            if progress:
+                progress(len(piece))
+    return Step(Stat(_STREAM, size), url)
+
+
+def _copy_to_output(
+    storage: Storage, sources: Sequence[str], recursive: bool, is_excluded: Exclusion | None
+) -> None:
+    for source in sources:
+        found = list(matches(storage, [source]))
+        if recursive:
+            found = patterns.with_contents(storage, found, None, matched=False)
+        if is_excluded:
+            found = [it.source for it in without([Step(it, _STREAM) for it in found], is_excluded)]
+        print_files(storage, [it for it in found if not (recursive and it.is_dir)])
 
 
 @click.command()
 @click.argument("sources", nargs=-1, required=True)
 @click.argument("target")
 @recursive_option
-@keep_option
+@_keep_option
+@exclude_option
 @json_option
 def cp(
-    sources: tuple[str, ...], target: str, recursive: bool, no_clobber: bool, as_json: bool
+    sources: tuple[str, ...],
+    target: str,
+    recursive: bool,
+    no_clobber: bool,
+    is_excluded: Exclusion | None,
+    as_json: bool,
 ) -> None:
-    """Copy files, folders or patterns, within or between the disk and GCS."""
+    """Copy files, folders or patterns, within or between the disk and GCS.
+
+    As the source, - is standard input. As the target, it is standard output.
+    """
     storage = get_storage()
-    steps = _plan(storage, sources, target, recursive)
-    with _tracking("Copying", steps) as track:
-        tree_copy.copy(storage, steps, WriteOptions(ABSENT if no_clobber else None), track)
-    if as_json:
-        _report(steps)
+    if _STREAM in sources:
+        if len(sources) > 1 or target == _STREAM or is_excluded:
+            raise click.UsageError("- must be the only source, go to a file and have no --exclude")
+        step = _copy_input(storage, target, no_clobber)
+        if as_json:
+            print_json(rows([step]))
+    elif target == _STREAM:
+        if as_json:
+            raise click.UsageError("--json would mix with the files' bytes on standard output")
+        _copy_to_output(storage, sources, recursive, is_excluded)
+    else:
+        steps = list(through_links(storage, _plan(storage, sources, target, recursive)))
+        steps = without(steps, is_excluded) if is_excluded else steps
+        _carry_out("Copying", tree_copy.copy, steps, no_clobber, as_json)
 
 
 @click.command()
 @click.argument("sources", nargs=-1, required=True)
 @click.argument("target")
 @click.option("-r", "-R", "--recursive", is_flag=True, expose_value=False, help="Always so.")
-@keep_option
+@_keep_option
 @json_option
 def mv(sources: tuple[str, ...], target: str, no_clobber: bool, as_json: bool) -> None:
-    """Move files or folders. Each source goes only once its copy is confirmed."""
-    storage = get_storage()
-    steps = _plan(storage, sources, target, recursive=True)
-    with _tracking("Moving", steps) as track:
-        tree_copy.move(storage, steps, WriteOptions(ABSENT if no_clobber else None), track)
-    if as_json:
-        _report(steps)
+    """Move files or folders. Each source goes only once its copy is confirmed.
+
+    On a disk and in a hierarchical bucket, a folder moves in one atomic rename.
+    """
+    if _STREAM in (*sources, target):
+        raise click.UsageError("only cp takes - for a stream; a file of that name is ./-")
+    # The report names every file, so it needs the listing that a rename could do without.
+    steps = _plan(get_storage(), sources, target, recursive=True, for_move=not as_json)
+    _carry_out("Moving", tree_copy.move, steps, no_clobber, as_json)

@@ -1,13 +1,12 @@
-"""The commands that delete files."""
+"""The commands that delete files, and bring them back."""
 
-import json
 from collections.abc import Iterable
 
 import click
 
-from tffs.cli.arguments import duration, recursive_option
+from tffs.cli.arguments import duration, operand, recursive_option, split_version
 from tffs.cli.listings import summary
-from tffs.cli.output import json_option, printable
+from tffs.cli.output import json_option, print_json, printable
 from tffs.core import paths
 from tffs.core.stat import Stat
 from tffs.operations import delete
@@ -19,15 +18,28 @@ from tffs.storage import get_storage
 @recursive_option
 @json_option
 def rm(urls: tuple[str, ...], recursive: bool, as_json: bool) -> None:
-    """Delete files, folders or patterns. A bucket is emptied, and stays."""
-    resolved = [paths.resolve_own(url) for url in urls]
-    deleted = delete.delete_matches(get_storage(), resolved, recursive=recursive)
+    """Delete files, folders, patterns or versions. A bucket is emptied, and stays."""
+    storage = get_storage()
+    operands = [operand(storage, url) for url in urls]
+    deleted = delete.delete_matches(storage, operands, recursive=recursive)
     if as_json:
-        _print_json(deleted)
+        _report(deleted)
 
 
-def _print_json(entries: Iterable[Stat]) -> None:
-    click.echo(json.dumps([summary(it) for it in sorted(entries, key=lambda it: it.url)], indent=2))
+def _report(entries: Iterable[Stat]) -> None:
+    print_json([summary(it) for it in sorted(entries, key=lambda it: it.url)])
+
+
+@click.command()
+@click.argument("urls", nargs=-1, required=True)
+@click.option("--allow-overwrite", is_flag=True, help="Replace a live file of that name.")
+def restore(urls: tuple[str, ...], allow_overwrite: bool) -> None:
+    """Bring back soft-deleted files: the version deleted last, or URL#GENERATION."""
+    storage = get_storage()
+    for url in [paths.resolve_file(url) for url in urls]:
+        name, version = split_version(storage, url)
+        restored = storage.backend(url).restore(name, version, overwrite=allow_overwrite)
+        click.echo(printable(f"{restored.url}#{restored.version}"))
 
 
 @click.command()
@@ -49,7 +61,7 @@ def gc(url: str, min_age: float, dry_run: bool, as_json: bool) -> None:
     if not dry_run:
         delete.delete_entries(storage, garbage)
     if as_json:
-        _print_json(garbage)
+        _report(garbage)
         return
     for entry in garbage:
         click.echo(printable(entry.url))

@@ -1,6 +1,8 @@
 """What the commands print."""
 
+import json
 import sys
+from datetime import UTC, datetime
 from typing import TYPE_CHECKING, NoReturn
 
 import click
@@ -14,6 +16,14 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print the re
 def printable(text: str) -> str:
     """`text` with control characters escaped, so that a name cannot command the terminal."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def print_json(document: object) -> None:
+    click.echo(json.dumps(document, indent=2))
+
+
+def timestamp(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds")
 
 
 def progress_bar(description: str, total: int | None = None) -> "tqdm[NoReturn]":

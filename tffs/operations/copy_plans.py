@@ -192,7 +192,8 @@ def refuse_cycle(link: str) -> None:
 def without(steps: Sequence[Step], is_excluded: Callable[[str], object]) -> list[Step]:
     """Leave out steps by their names within the folder being copied, and folders so emptied."""
     folders = {step.source.url for step in steps if step.source.is_dir}
-    kept, dropped = [], []
+    kept: list[Step] = []
+    dropped: list[Step] = []
     for step in steps:
         top = paths.parent(step.source.url)
         is_top_folder = step.source.is_dir and (top not in folders or top == step.source.url)

@@ -1,12 +1,14 @@
 """Copying, moving and joining single files, within a backend or across two."""
 
 import io
+import mimetypes
 import os
 import stat
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 
+from tffs.core import paths
 from tffs.core.backend import ABSENT, WriteOptions, version_mismatch
 from tffs.core.checksums import crc32c
 from tffs.core.stat import Stat
@@ -30,6 +32,17 @@ _PLAIN = WriteOptions()
 def is_streamed(storage: Storage, source: Stat, target: str) -> bool:
     """Whether a copy's bytes pass through this process."""
     return not storage.backend(target).can_copy(source.url, target)
+
+
+def with_guessed_type(
+    storage: Storage, source: str, target: str, options: WriteOptions
+) -> WriteOptions:
+    """For an upload, the content type that the target's name suggests."""
+    if storage.backend(source).keeps_metadata or not storage.backend(target).keeps_metadata:
+        return options
+    kind, encoding = mimetypes.guess_type(f"/{paths.basename(target)}")
+    # The type of `a.csv.gz` is that of the unpacked bytes, which are not the ones stored.
+    return options if encoding else replace(options, content_type=kind)
 
 
 def pieces(storage: Storage, source: Stat) -> Generator[bytes | memoryview, None, None]:

@@ -47,6 +47,12 @@ def find(storage: Storage, url: str, maxdepth: int | None = None, prefix: str = 
     return found
 
 
+def find_versions(storage: Storage, url: str, recursive: bool, soft_deleted: bool) -> list[Stat]:
+    """The versions of a file, or of those in a folder, by name and then from the oldest."""
+    found = storage.backend(url).list_versions(url, recursive=recursive, soft_deleted=soft_deleted)
+    return sorted(found, key=lambda entry: (entry.url, len(entry.version), entry.version))
+
+
 def _children(
     storage: Storage, entries: list[Stat], prefix: str, links: bool = False
 ) -> list[Stat]:
