@@ -1,10 +1,10 @@
 import os
+import pickle
 import shutil
 
 import pytest
 
 from tffs import errors, gfile
-from tffs.core import paths
 
 
 def write(path, data="data"):
@@ -50,7 +50,7 @@ def test_the_wrong_direction_and_a_bad_mode_are_refused(root):
 
 
 def test_folders(root):
-    slash = "/" * paths.is_gcs(root)
+    slash = "/" if root.startswith("gs://") else ""
     gfile.makedirs(f"{root}/d/e")
     gfile.mkdir(f"{root}/d/e")
     write(f"{root}/d/f")
@@ -91,7 +91,7 @@ def test_files_cross_backends(gcs, tmp_path):
 def test_a_file_is_not_emptied_by_a_copy_or_rename_onto_itself(root):
     write(f"{root}/f")
     aliases = [f"{root}/f"]
-    if paths.is_local(root):
+    if root.startswith("/"):
         os.symlink("f", f"{root}/soft")
         os.link(f"{root}/f", f"{root}/hard")
         aliases += [f"{root}/soft", f"{root}/hard", f"file://{root}/f"]
@@ -211,3 +211,45 @@ def test_results_and_effects_equal_tensorflows_on_local_paths(tmp_path, monkeypa
     differing = {name: (a[0], b[0]) for name, (a, b) in found.items() if a != b}
     assert {name: differing[name] for name in differing.keys() - DIFFERENT} == {}
     assert set(gfile.__all__) == {name for name in dir(tf.io.gfile) if name[0] != "_"}
+
+
+def test_a_trailing_slash_never_names_a_file(root):
+    write(f"{root}/f", "precious")
+    write(f"{root}/other")
+    slashed = f"{root}/f/"
+    for call in (
+        *(read, write, gfile.stat, gfile.remove, gfile.rmtree),
+        lambda path: gfile.copy(path, f"{root}/new"),
+        lambda path: gfile.rename(path, f"{root}/new"),
+        lambda path: gfile.copy(f"{root}/other", path, overwrite=True),
+        lambda path: gfile.rename(f"{root}/other", path, overwrite=True),
+    ):
+        with pytest.raises(errors.StatusError):
+            call(slashed)
+    assert (gfile.exists(slashed), gfile.glob(slashed)) == (False, [])
+    assert (read(f"{root}/f"), gfile.listdir(root)) == (b"precious", ["f", "other"])
+
+
+def test_a_slash_picks_the_folder_where_an_object_has_its_name(gcs):
+    for name in ("d", "d/a", "e", "e/a"):
+        gcs.put("bucket", name, b"")
+    assert (gfile.isdir("gs://bucket/d"), gfile.isdir("gs://bucket/d/")) == (False, True)
+    gfile.rename("gs://bucket/d/", "gs://bucket/moved")
+    gfile.rmtree("gs://bucket/e/")
+    assert gcs.names("bucket") == ["d", "e", "moved/a"]
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    gfile.makedirs("~/d")
+    write("~/d/f")
+    assert (gfile.glob("~/d/*"), os.listdir(tmp_path)) == (["~/d/f"], ["home"])
+
+
+def test_a_reader_is_pickled_at_its_position(root):
+    write(f"{root}/f", "one\ntwo\n")
+    with gfile.GFile(f"{root}/f") as file:
+        file.readline()
+        with pickle.loads(pickle.dumps(file)) as twin:
+            assert twin.read() == file.read() == "two\n"

@@ -1,4 +1,7 @@
-"""The `tf.io.gfile` API, without TensorFlow. docs/migration.md lists the differences."""
+"""The `tf.io.gfile` API, without TensorFlow, for local paths and `gs://` URLs.
+
+A name that ends in a slash is always a folder. Errors are those of `tffs.errors`.
+"""
 
 import os
 import posixpath
@@ -9,13 +12,14 @@ from typing import NamedTuple
 
 from tffs import errors
 from tffs.core import paths
-from tffs.core.backend import ABSENT, WriteOptions, find_stat
+from tffs.core.backend import ABSENT, Backend, WriteOptions, find_stat
 from tffs.core.paths import PathArgument
 from tffs.core.stat import Stat
 from tffs.gfile import patterns
 from tffs.gfile.file import GFile
 from tffs.operations import delete, file_copy, search, tree_copy
-from tffs.operations.copy_plans import Operand, plan
+from tffs.operations.copy_plans import plan
+from tffs.operations.operands import Operand
 from tffs.storage import get_storage
 
 __all__ = [
@@ -38,6 +42,14 @@ __all__ = [
 
 
 class FileStatistics(NamedTuple):
+    """What `stat` returns.
+
+    Attributes:
+        length: The size in bytes.
+        mtime_nsec: When it was last changed, in nanoseconds since 1970.
+        is_directory: Whether it is a folder.
+    """
+
     length: int
     mtime_nsec: int
     is_directory: bool
@@ -49,8 +61,17 @@ def _url(path: PathArgument) -> str:
     return paths.resolve_own(path)
 
 
+def _operand(path: PathArgument) -> Operand:
+    return Operand(_url(path), paths.names_folder(path))
+
+
+def _backend(url: str) -> Backend:
+    return get_storage().backend(url)
+
+
 def _stat(path: PathArgument) -> Stat:
-    return get_storage().backend(url := _url(path)).stat(url)
+    backend = _backend(url := _url(path))
+    return backend.stat_folder(url) if paths.names_folder(path) else backend.stat(url)
 
 
 def _find(path: PathArgument) -> Stat | None:
@@ -61,28 +82,92 @@ def _find(path: PathArgument) -> Stat | None:
 
 
 def exists(path: PathArgument) -> bool:
+    """Tell whether a file or folder is there.
+
+    Args:
+        path: The name to look at.
+
+    Returns:
+        False only if it is certainly absent.
+
+    Raises:
+        StatusError: An outage or a refusal hides the answer.
+
+    Example:
+        ```python
+        is_done = gfile.exists("gs://bucket/run/_SUCCESS")
+        ```
+    """
     return _find(path) is not None
 
 
 def isdir(path: PathArgument) -> bool:
+    """Tell whether a folder or bucket is there.
+
+    Args:
+        path: The name to look at. End it in a slash if an object may have the same name.
+
+    Returns:
+        False for a file or nothing.
+
+    Raises:
+        StatusError: An outage or a refusal hides the answer.
+
+    Example:
+        ```python
+        assert gfile.isdir("gs://bucket")
+        ```
+    """
     found = _find(path)
     return found is not None and found.is_dir
 
 
 def stat(path: PathArgument) -> FileStatistics:
+    """Describe a file or folder, following links.
+
+    Args:
+        path: The file or folder.
+
+    Returns:
+        Its `length`, `mtime_nsec` and `is_directory`.
+
+    Raises:
+        NotFoundError: Nothing is there.
+
+    Example:
+        ```python
+        size = gfile.stat("gs://bucket/key").length
+        ```
+    """
     found = _stat(path)
     return FileStatistics(found.size, found.mtime_ns, found.is_dir)
 
 
 def _bare_name(entry: Stat) -> str:
-    return paths.basename(entry.url) + "/" * (entry.is_dir and paths.is_gcs(entry.url))
+    name = paths.basename(entry.url)
+    return name + "/" if entry.is_dir and _backend(entry.url).is_remote else name
 
 
 def listdir(path: PathArgument) -> list[str]:
-    """Bare names. On GCS, those of folders end in a slash."""
+    """List a folder.
+
+    Args:
+        path: The folder or bucket.
+
+    Returns:
+        Bare names, in order. In a bucket, those of folders end in a slash.
+
+    Raises:
+        NotFoundError: There is no such folder.
+
+    Example:
+        ```python
+        names = gfile.listdir("gs://bucket/run")
+        ```
+    """
     url = _url(path)
     try:
-        return sorted(map(_bare_name, get_storage().backend(url).list(url)))
+        return sorted(map(_bare_name, _backend(url).list(url)))
     except NotADirectoryError:
         raise errors.NotFoundError(url, "it is not a folder") from None
 
@@ -90,12 +175,33 @@ def listdir(path: PathArgument) -> list[str]:
 def walk(
     top: PathArgument, topdown: bool = True, onerror: Callable[[OSError], object] | None = None
 ) -> Iterator[tuple[str, list[str], list[str]]]:
+    """Go through a tree as `os.walk` does. Removing names from the folders prunes it.
+
+    Args:
+        top: The folder or bucket.
+        topdown: False yields a folder after those in it.
+        onerror: Called with each failure. Without it, a missing folder is passed over.
+
+    Yields:
+        A folder's path, the bare names of its folders, and those of its files.
+
+    Raises:
+        StatusError: A listing failed for another cause, and there is no `onerror`.
+
+    Example:
+        ```python
+        count = sum(len(files) for _, _, files in gfile.walk("gs://bucket/run"))
+        ```
+    """
+
     def handle(error: OSError) -> None:
         if onerror:
             onerror(error)
         elif not isinstance(error, FileNotFoundError | NotADirectoryError):
             raise error
 
+    if not (onerror is None or callable(onerror)):
+        raise errors.InvalidArgumentError("onerror", f"must be a function, not {onerror!r}")
     if not (given := paths.text_of(top)):
         return
     url = _url(top)
@@ -110,8 +216,23 @@ def walk(
 
 
 def glob(pattern: PathArgument | Iterable[PathArgument]) -> list[str]:
-    """The matches, spelt as the pattern is. `*` and `**` both stop at a slash."""
-    if not isinstance(pattern, str | bytes | os.PathLike):
+    """Find the names that match a pattern of `*`, `?` and `[abc]`. None of them crosses a slash.
+
+    Args:
+        pattern: One or several. A backslash escapes, and a trailing slash keeps only folders.
+
+    Returns:
+        Each pattern's matches in order, spelt as the pattern is.
+
+    Raises:
+        StatusError: A listing failed.
+
+    Example:
+        ```python
+        shards = gfile.glob("gs://bucket/data/train-*.tfrecord")
+        ```
+    """
+    if isinstance(pattern, Iterable) and not isinstance(pattern, str | bytes | os.PathLike):
         return [name for each in pattern for name in glob(each)]
     text = paths.text_of(pattern)
     magic = re.search(f"[{re.escape(patterns.MAGIC)}]", text)
@@ -128,72 +249,176 @@ def glob(pattern: PathArgument | Iterable[PathArgument]) -> list[str]:
 
 
 def mkdir(path: PathArgument) -> None:
-    """A folder that exists is no error."""
+    """Make a folder. One that exists is no error.
+
+    Args:
+        path: The folder.
+
+    Raises:
+        NotFoundError: The bucket, or on a local disk the parent, is missing.
+        AlreadyExistsError: A file has the name.
+
+    Example:
+        ```python
+        gfile.mkdir("gs://bucket/run")
+        ```
+    """
     try:
-        get_storage().backend(url := _url(path)).create_dir(url)
+        _backend(url := _url(path)).create_dir(url)
     except FileExistsError:
-        if not isdir(path):
+        if not find_stat(_backend(url), url, folder=True):
             raise
 
 
 def makedirs(path: PathArgument) -> None:
+    """Make a folder and those above it. One that exists is no error.
+
+    Args:
+        path: The folder.
+
+    Raises:
+        FailedPreconditionError: A file is in the way.
+
+    Example:
+        ```python
+        gfile.makedirs("gs://bucket/run/logs")
+        ```
+    """
     if paths.text_of(path):
-        get_storage().backend(url := _url(path)).create_dirs(url)
+        _backend(url := _url(path)).create_dirs(url)
 
 
 def remove(path: PathArgument) -> None:
-    get_storage().backend(url := _url(path)).delete_file(url)
+    """Delete a file or link.
+
+    Args:
+        path: The file.
+
+    Raises:
+        NotFoundError: Nothing is there.
+        FailedPreconditionError: The name is a folder's.
+
+    Example:
+        ```python
+        gfile.remove("gs://bucket/key")
+        ```
+    """
+    _backend(_url(path)).delete_file(paths.resolve_file(path))
 
 
 def rmtree(path: PathArgument) -> None:
-    """Delete a tree or a file. A link is unlinked and never followed."""
+    """Delete a tree or a file. A link is unlinked and never followed, and a bucket is emptied.
+
+    Args:
+        path: The folder or file. Where an object has a folder's name, `name/` is the folder.
+
+    Raises:
+        NotFoundError: Nothing is there.
+
+    Example:
+        ```python
+        gfile.rmtree("gs://bucket/run/")
+        ```
+    """
     try:
-        delete.delete_tree(get_storage(), url := _url(path))
+        delete.delete_tree(get_storage(), _operand(path))
     except NotADirectoryError:
-        raise errors.NotFoundError(url) from None
+        raise errors.NotFoundError(_url(path), "there is no such folder") from None
 
 
-def _existing_target(url: str, overwrite: bool) -> Stat | None:
+def _existing_target(target: Operand, overwrite: bool) -> Stat | None:
     found = None
     with suppress(PermissionError):  # Who may only create objects can still write one.
-        found = find_stat(get_storage().backend(url), url)
+        found = find_stat(_backend(target.url), target.url, folder=target.has_slash)
     if found and not overwrite:
-        raise errors.AlreadyExistsError(url)
+        raise errors.AlreadyExistsError(target.url)
     return found
 
 
 def copy(src: PathArgument, dst: PathArgument, overwrite: bool = False) -> None:
-    url, target = _url(src), _url(dst)
-    if paths.is_local(url) != paths.is_local(target) and isdir(target):
-        target = paths.join(target, paths.basename(url))
-    found, source = _existing_target(target, overwrite), _stat(url)
-    if found and found.is_dir:
-        raise errors.IsDirectoryError(target)
-    file_copy.copy_file(get_storage(), source, target, WriteOptions(None if overwrite else ABSENT))
+    """Copy a file. The copy appears whole or not at all.
+
+    Args:
+        src: The file.
+        dst: The copy's name. Between a disk and a bucket, it may be a folder to copy into.
+        overwrite: Replace a file of that name.
+
+    Raises:
+        NotFoundError: The source is missing.
+        AlreadyExistsError: The name is taken, without `overwrite`.
+        FailedPreconditionError: One of them is a folder.
+
+    Example:
+        ```python
+        gfile.copy("report.html", "gs://bucket/report.html", overwrite=True)
+        ```
+    """
+    url, target = _url(src), _operand(dst)
+    if not _backend(target.url).can_copy(url, target.url) and isdir(dst):
+        target = Operand(paths.join(target.url, paths.basename(url)))
+    found, source = _existing_target(target, overwrite), _stat(src)
+    if target.has_slash or (found and found.is_dir):
+        raise errors.IsDirectoryError(target.url)
+    options = WriteOptions(None if overwrite else ABSENT)
+    file_copy.copy_file(get_storage(), source, target.url, options)
 
 
 def rename(src: PathArgument, dst: PathArgument, overwrite: bool = False) -> None:
-    """Move a file or a folder. With `overwrite`, a folder may replace an empty one."""
-    storage, target = get_storage(), _url(dst)
+    """Move a file or a folder. A source goes only once its target is whole.
+
+    Args:
+        src: The file or folder.
+        dst: Its new name.
+        overwrite: A file may replace a file, and a folder an empty folder.
+
+    Raises:
+        NotFoundError: The source is missing.
+        AlreadyExistsError: The name is taken, without `overwrite`.
+        FailedPreconditionError: One is a file and the other a folder, or that is not empty.
+
+    Example:
+        ```python
+        gfile.rename("gs://bucket/run.tmp", "gs://bucket/run")
+        ```
+    """
+    storage, target = get_storage(), _operand(dst)
+    backend, url = _backend(target.url), target.url
     found = _existing_target(target, overwrite)
-    source = search.stat_entry(storage, _url(src))
+    source = search.stat_operand(storage, _operand(src))
     options = WriteOptions(None if overwrite else ABSENT)
-    if source.url == target:
+    if target.has_slash and not source.is_dir:
+        raise errors.IsDirectoryError(url, "a name that ends in a slash is a folder")
+    if source.url == url:
         return
-    if paths.is_local(source.url) and paths.is_local(target):
-        storage.posix.rename(source, target, overwrite=overwrite)
+    if backend.local_path(url) and backend.can_copy(source.url, url):
+        backend.rename(source, url, overwrite=overwrite)
     elif found and found.is_dir != source.is_dir:
-        raise (errors.IsDirectoryError if found.is_dir else errors.NotDirectoryError)(target)
+        raise (errors.IsDirectoryError if found.is_dir else errors.NotDirectoryError)(url)
     elif not source.is_dir:
-        file_copy.move_file(storage, source, target, options)
-    elif found and listdir(target):
-        raise errors.FailedPreconditionError(target, "the folder is not empty")
+        file_copy.move_file(storage, source, url, options)
+    elif found and listdir(url):
+        raise errors.FailedPreconditionError(url, "the folder is not empty")
     else:
-        steps = plan(storage, Operand(source.url, has_slash=True), Operand(target), recursive=True)
+        whole = Operand(source.url, has_slash=True)
+        steps = plan(storage, whole, Operand(url), recursive=True, for_move=True)
         tree_copy.move(storage, steps, options)
 
 
 def join(path: PathArgument, *paths: PathArgument) -> str:
+    """Join names with slashes, as `posixpath.join` does.
+
+    Args:
+        path: A path or URL.
+        *paths: The names to add. An absolute one starts afresh.
+
+    Returns:
+        The whole path.
+
+    Example:
+        ```python
+        assert gfile.join("gs://bucket", "run", "log") == "gs://bucket/run/log"
+        ```
+    """
     return posixpath.join(*map(_text_of, (path, *paths)))
 
 
@@ -201,4 +426,14 @@ _text_of = paths.text_of
 
 
 def get_registered_schemes() -> list[str]:
-    return ["", "file", "gcs", "gs", "tffs"]
+    """Name the URL schemes that these functions take.
+
+    Returns:
+        The schemes in order, with "" for a plain path.
+
+    Example:
+        ```python
+        assert "gs" in gfile.get_registered_schemes()
+        ```
+    """
+    return sorted({"", "gcs", "tffs", *paths.own_schemes})

@@ -2,8 +2,10 @@
 
 import io
 import os
+import threading
 from collections.abc import Iterable
-from typing import Any, Self
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, overload
 
 from tffs.core import paths
 from tffs.core.backend import WriteOptions
@@ -11,23 +13,67 @@ from tffs.core.statuses import os_errors
 from tffs.errors import InvalidArgumentError, PermissionDeniedError, UnimplementedError
 from tffs.files.modes import open_file
 from tffs.files.text import TextReader
+from tffs.runtime.fork import PerProcess
 from tffs.storage import get_storage
 
+if TYPE_CHECKING:
+    from _typeshed import OpenBinaryMode, ReadableBuffer, WriteableBuffer
+
 _MODES = {kind + rest for kind in "rwa" for rest in ("", "b", "+", "+b", "b+")}
+_Content = TypeVar("_Content", str, bytes)
 
 
-class GFile:
-    """A file with TensorFlow's interface. Text is UTF-8, and line ends are never changed."""
+class GFile(Generic[_Content]):
+    """A file with TensorFlow's interface. Text is UTF-8, and line ends are never changed.
 
+    Threads may share one: each write lands whole, and each line is read once. In mode `w`, only
+    `flush` and a clean `close` publish.
+
+    Args:
+        name: A local path or a `gs://` URL.
+        mode: "r", "w" or "a", with "b" to read bytes. With "+", a local file goes both ways.
+
+    Raises:
+        NotFoundError: There is nothing to read.
+        FailedPreconditionError: The name is a folder's.
+
+    Example:
+        ```python
+        with gfile.GFile("gs://bucket/log.txt", "a") as file:
+            file.write("one more line\\n")
+        ```
+    """
+
+    @overload
+    def __init__(
+        self: "GFile[str]",
+        name: paths.PathArgument,
+        mode: Literal["r", "w", "a", "r+", "w+", "a+"] = "r",
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: "GFile[bytes]", name: paths.PathArgument, mode: "OpenBinaryMode"
+    ) -> None: ...
+    @overload
+    def __init__(self: "GFile[Any]", name: paths.PathArgument, mode: str) -> None: ...
     def __init__(self, name: paths.PathArgument, mode: str = "r") -> None:
         self.name, self.mode = paths.text_of(name), mode
-        self._url = url = paths.resolve_own(name)
+        self._url = url = paths.resolve_file(name)
         if mode not in _MODES:
             raise InvalidArgumentError(url, f"mode must be r, w or a, with + or b, not {mode!r}")
+        storage = get_storage()
         # TensorFlow code often says `+` and then goes one way, which works anywhere.
-        both_ways = "+" in mode and mode[0] != "a" and paths.is_local(url)
-        self._file = open_file(get_storage(), url, mode[0] + "b" + "+" * both_ways, WriteOptions())
+        both_ways = "+" in mode and mode[0] != "a" and storage.backend(url).local_path(url)
+        binary_mode = mode[0] + ("b+" if both_ways else "b")
+        self._file: Any = open_file(storage, url, binary_mode, WriteOptions())
         self._text: io.TextIOWrapper | None = None
+        self._turn = _Turn()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_turn"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _turn=_Turn())
 
     def _allowed(self, possible: bool, action: str) -> None:
         if not possible and "+" in self.mode:
@@ -49,81 +95,119 @@ class GFile:
             position, self._text = self._text.tell(), None
             self._file.seek(position)
 
-    def read(self, n: int | None = -1) -> Any:
-        return self._reader().read(n)
+    def read(self, n: int | None = -1) -> _Content:
+        """Read `n` characters or bytes, or by default all that is left."""
+        with self._turn.lock:
+            content: _Content = self._reader().read(n)
+            return content
 
-    def readinto(self, buffer: Any) -> int:
+    def readinto(self, buffer: "WriteableBuffer") -> int:
+        """Fill `buffer` with bytes, in text mode too, and return how many there were."""
         self._allowed(self._file.readable(), "read")
-        self._drop_decoder()
-        return int(self._file.readinto(buffer))
+        with self._turn.lock:
+            self._drop_decoder()
+            return int(self._file.readinto(buffer))
 
-    def readline(self, size: int = -1) -> Any:
-        return self._reader().readline(size)
+    def readline(self, size: int = -1) -> _Content:
+        """Read through the next line feed, but no more than `size`. Empty at the end."""
+        with self._turn.lock:
+            line: _Content = self._reader().readline(size)
+            return line
 
-    def readlines(self) -> list[Any]:
+    def readlines(self) -> list[_Content]:
+        """Read all the lines that are left."""
         return list(self)
 
     def __iter__(self) -> Self:
         return self
 
-    def __next__(self) -> Any:
+    def __next__(self) -> _Content:
+        """Read the next line, or raise StopIteration."""
         if line := self.readline():
             return line
         raise StopIteration
 
     next = __next__
 
-    def write(self, file_content: Any) -> int:
-        """Take text or bytes, in any mode."""
+    def write(self, file_content: "str | ReadableBuffer") -> int:
+        """Write text or bytes, in any mode, and return the count of characters or bytes."""
         self._allowed(self._file.writable(), "write")
-        self._drop_decoder()
-        if isinstance(file_content, str):
-            self._file.write(file_content.encode())
-            return len(file_content)
-        return int(self._file.write(file_content))
+        data = file_content.encode() if isinstance(file_content, str) else file_content
+        if self._file.readable():
+            with self._turn.lock:
+                self._drop_decoder()
+                count = self._file.write(data)
+        else:
+            count = self._file.write(data)
+        return len(file_content) if isinstance(file_content, str) else int(count)
 
-    def writelines(self, lines: Iterable[Any]) -> None:
+    def writelines(self, lines: "Iterable[str | ReadableBuffer]") -> None:
+        """Write each, adding no line ends."""
         for line in lines:
             self.write(line)
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        """Offsets count bytes, in text mode too."""
-        self._drop_decoder()
-        with os_errors(self._url):
+        """Move, and return the new position. Offsets count bytes, in text mode too."""
+        with self._turn.lock, os_errors(self._url):
+            self._drop_decoder()
             return int(self._file.seek(offset, whence))
 
     def tell(self) -> int:
-        return int((self._text or self._file).tell())
+        """Give the position in bytes."""
+        with self._turn.lock:
+            return int((self._text or self._file).tell())
 
     def size(self) -> int:
+        """Give the size in bytes, with what was written and not yet published."""
         return int(self._file.size)
 
     def flush(self) -> None:
-        """Publish what was written so far."""
-        if self._file.writable() and not self.closed:
-            self._file.sync()
+        """Publish what was written so far, and wait until it is durable."""
+        try:
+            if self._file.writable():
+                self._file.sync()
+        except ValueError:
+            if not self.closed:  # TensorFlow lets a closed file be flushed.
+                raise
 
     def close(self) -> None:
+        """Publish and close. If that fails, the old content remains."""
         self._file.close()
 
     @property
     def closed(self) -> bool:
+        """Whether the file was closed."""
         return bool(self._file.closed)
 
     def readable(self) -> bool:
+        """Tell whether `read` works."""
         return bool(self._file.readable())
 
     def writable(self) -> bool:
+        """Tell whether `write` works."""
         return bool(self._file.writable())
 
     def seekable(self) -> bool:
+        """Tell whether `seek` works."""
         return bool(self._file.seekable())
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self._file.__exit__(*exception)
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._file.__exit__(kind, error, traceback)
+
+
+class _Turn(PerProcess):
+    """Guards the decoder, which is not thread-safe. No worker needs it, and a handler re-enters."""
+
+    def _reset(self) -> None:
+        self.lock = threading.RLock()
 
 
 class _BorrowedText(TextReader):
