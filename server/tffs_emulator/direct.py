@@ -8,7 +8,7 @@ from tffs_emulator.api.buckets import describe_bucket
 from tffs_emulator.api.messages import OCTETS
 from tffs_emulator.api.objects import describe_object
 from tffs_emulator.controls import Controls
-from tffs_emulator.store import Store, rules, seeding
+from tffs_emulator.store import Store, rules, seeds
 from tffs_emulator.store.objects import StoredObject, Target
 from tffs_emulator.values import Json, parse_json
 
@@ -29,7 +29,7 @@ class DirectAccess:
     def put(self, bucket: str, name: str, data: bytes, resource: Json) -> Json:
         given = _checked(resource, {"storageClass", "kmsKeyName", *rules.OBJECT_FIELDS})
         target = Target(bucket, name, rules.new_object_fields({"contentType": OCTETS} | given))
-        stored = seeding.put(self.store, target, [data], md5=self.controls.md5)
+        stored = seeds.put(self.store, target, [data], md5=self.controls.md5)
         return self._describe(stored)
 
     def get(self, bucket: str, name: str) -> bytes | None:

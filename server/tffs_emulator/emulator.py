@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from tffs_emulator.access import Access
+from tffs_emulator.child_process import HostedServer
 from tffs_emulator.controls import Controls, as_names, checked_external_url, checked_token, invoke
 from tffs_emulator.faults import Fault
-from tffs_emulator.hosting import HostedServer
 from tffs_emulator.profiles import Network
 from tffs_emulator.quirks import checked_quirks
 from tffs_emulator.request_log import RequestRecord

@@ -2,7 +2,7 @@
 
 from tffs_emulator.api.messages import Reply, Request
 from tffs_emulator.errors import required
-from tffs_emulator.store.listing import PAGE_SIZE, Mark
+from tffs_emulator.store.pages import PAGE_SIZE, Mark
 from tffs_emulator.store.rules import is_hierarchical
 from tffs_emulator.values import Json
 

@@ -8,7 +8,7 @@ from tffs_emulator.api.operations import run_operation
 from tffs_emulator.errors import invalid, required
 from tffs_emulator.store.conditions import UNCONDITIONAL
 from tffs_emulator.store.folders import Folders
-from tffs_emulator.store.listing import PAGE_SIZE, Mark
+from tffs_emulator.store.pages import PAGE_SIZE, Mark
 from tffs_emulator.store.rules import is_hierarchical
 from tffs_emulator.values import Json, expect
 

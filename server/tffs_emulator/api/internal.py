@@ -8,7 +8,7 @@ from tffs_emulator.controls import as_names, checked_external_url, checked_token
 from tffs_emulator.errors import invalid, quoted, required
 from tffs_emulator.faults import fault_from_json
 from tffs_emulator.quirks import checked_quirks
-from tffs_emulator.store.seeding import seed
+from tffs_emulator.store.seeds import seed
 from tffs_emulator.values import expect
 
 _SETTINGS: dict[str, type] = {

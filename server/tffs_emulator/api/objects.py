@@ -6,8 +6,8 @@ from tffs_emulator.api import downloads
 from tffs_emulator.api.messages import Reply, Request
 from tffs_emulator.errors import ApiError, invalid, required
 from tffs_emulator.store.glob import Glob
-from tffs_emulator.store.listing import PAGE_SIZE, Mark, Page, Selection, list_page
 from tffs_emulator.store.objects import StoredObject
+from tffs_emulator.store.pages import PAGE_SIZE, Mark, Page, Selection, list_page
 from tffs_emulator.store.retention import HOLD_RELEASED, policy_expiry
 from tffs_emulator.values import Json, format_time
 

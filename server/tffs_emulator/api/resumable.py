@@ -11,7 +11,7 @@ import re
 from dataclasses import dataclass
 from urllib.parse import urlencode
 
-from tffs_emulator.api import receiving
+from tffs_emulator.api import intake
 from tffs_emulator.api.messages import Chunks, Reply, Request
 from tffs_emulator.api.objects import describe_for
 from tffs_emulator.api.uploads import upload_target
@@ -46,7 +46,7 @@ async def start_upload(request: Request) -> Reply:
     target = upload_target(request, resource, request.header("X-Upload-Content-Type"))
     total = parse_int(request.headers.get("X-Upload-Content-Length"), "X-Upload-Content-Length")
     check_object_size(total or 0)
-    claims = receiving.resource_claims(resource)
+    claims = intake.resource_claims(resource)
     request.store.objects.check_target(target)
     session = request.store.sessions.start(_KIND, target, total=total, claims=claims, crc=0)
     query = urlencode(request.query | {"upload_id": session.id})
@@ -73,7 +73,7 @@ async def upload_chunk(request: Request) -> Reply:
     if chunk.start > stored:
         return _gap_reply(chunk.start, stored)
     target = _with_header_metadata(request, session.target)
-    claims = [tuple(pair) for pair in session.state["claims"]] + receiving.header_claims(request)
+    claims = [tuple(pair) for pair in session.state["claims"]] + intake.header_claims(request)
     if chunk.start == chunk.stop:
         if await anext(request.body, b""):
             raise invalid("The Content-Range names no bytes, but the request has a body.")
@@ -84,9 +84,9 @@ async def upload_chunk(request: Request) -> Reply:
     keep_until = _storable_end(request, chunk, stored)
     running = request.store.sessions.running_md5s
     md5 = running[session.id].copy() if session.id in running else None
-    with request.store.blobs.draft(md5 if stored else receiving.new_md5(request, claims)) as draft:
-        body = receiving.over_network(request, request.body)
-        data = await receiving.receive(_new_bytes(body, chunk, stored, keep_until), draft)
+    with request.store.blobs.draft(md5 if stored else intake.new_md5(request, claims)) as draft:
+        body = intake.over_network(request, request.body)
+        data = await intake.receive(_new_bytes(body, chunk, stored, keep_until), draft)
         session = _session(request)
         if "result" in session.state or size_of(session.content) != stored:
             return _progress(request, session)  # A retry overtook this request.
@@ -177,7 +177,7 @@ async def _new_bytes(body: Chunks, chunk: _Chunk, stored: int, keep_until: int |
 
 
 def _with_header_metadata(request: Request, target: Target) -> Target:
-    metadata = target.fields.get("metadata", {}) | receiving.header_metadata(request)
+    metadata = target.fields.get("metadata", {}) | intake.header_metadata(request)
     fields = new_object_fields(target.fields | {"metadata": metadata})
     return dataclasses.replace(target, fields=fields)
 
@@ -190,7 +190,7 @@ async def _finish(request: Request, target: Target, claims: list[Claim]) -> Repl
     md5 = None
     if running := store.sessions.running_md5s.get(session.id):
         md5 = encode_digest(running.digest())
-    elif receiving.wants_md5(request, claims):
+    elif intake.wants_md5(request, claims):
         md5 = await _compute_md5(request, session.content)
         stored = session.content
         session = _session(request)

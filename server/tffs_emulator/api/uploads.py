@@ -1,6 +1,6 @@
 """The JSON API's uploads that take one request."""
 
-from tffs_emulator.api import receiving
+from tffs_emulator.api import intake
 from tffs_emulator.api.messages import MAX_DOCUMENT_BYTES, OCTETS, Reply, Request
 from tffs_emulator.api.mime import MultipartReader
 from tffs_emulator.api.objects import object_reply
@@ -29,9 +29,9 @@ def upload_target(request: Request, resource: Json, content_type: str) -> Target
 async def upload_media(request: Request) -> Reply:
     resource = {"contentEncoding": request.header("Content-Encoding")}
     target = upload_target(request, resource, request.header("Content-Type"))
-    claims = receiving.header_claims(request)
-    with request.store.blobs.draft(receiving.new_md5(request, claims)) as draft:
-        data = await receiving.receive(receiving.over_network(request, request.body), draft)
+    claims = intake.header_claims(request)
+    with request.store.blobs.draft(intake.new_md5(request, claims)) as draft:
+        data = await intake.receive(intake.over_network(request, request.body), draft)
         verify(claims, data.crc, data.md5)
         return object_reply(request, request.store.objects.write(target, data))
 
@@ -45,12 +45,12 @@ async def upload_multipart(request: Request) -> Reply:
     if headers is None:
         raise invalid("A multipart upload needs a metadata part and a data part.")
     target = upload_target(request, resource, headers.get("Content-Type", ""))
-    claims = receiving.header_claims(request) + receiving.resource_claims(resource)
-    with request.store.blobs.draft(receiving.new_md5(request, claims)) as draft:
-        data = await receiving.receive(receiving.over_network(request, reader.data()), draft)
+    claims = intake.header_claims(request) + intake.resource_claims(resource)
+    with request.store.blobs.draft(intake.new_md5(request, claims)) as draft:
+        data = await intake.receive(intake.over_network(request, reader.data()), draft)
         if await reader.next_part() is not None:
             trailer = parse_json(await reader.read(MAX_DOCUMENT_BYTES))
-            claims += receiving.resource_claims({"crc32c": trailer.get("crc32c")})
+            claims += intake.resource_claims({"crc32c": trailer.get("crc32c")})
             if await reader.next_part() is not None:
                 raise invalid("A multipart upload has at most three parts.")
         verify(claims, data.crc, data.md5)

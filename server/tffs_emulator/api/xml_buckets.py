@@ -6,7 +6,7 @@ from tffs_emulator.api.messages import Reply, Request
 from tffs_emulator.api.objects import next_page
 from tffs_emulator.api.xml_documents import Elements, parse_xml, xml_etag, xml_reply
 from tffs_emulator.errors import ApiError, invalid
-from tffs_emulator.store.listing import PAGE_SIZE, Mark, Selection
+from tffs_emulator.store.pages import PAGE_SIZE, Mark, Selection
 from tffs_emulator.values import MAX_INT64
 
 _MAX_DELETIONS = 1000

@@ -3,7 +3,7 @@
 import base64
 from xml.etree.ElementTree import Element
 
-from tffs_emulator.api import receiving
+from tffs_emulator.api import intake
 from tffs_emulator.api.downloads import hash_header
 from tffs_emulator.api.messages import Reply, Request
 from tffs_emulator.api.xml_documents import parse_xml, xml_etag, xml_reply
@@ -40,9 +40,9 @@ async def upload_part(request: Request) -> Reply:
     if not 1 <= number <= _MAX_PARTS:
         raise invalid(f"partNumber must be from 1 to {_MAX_PARTS}.")
     _check_part_size(request.content_length or 0)
-    claims = receiving.header_claims(request)
-    with request.store.blobs.draft(receiving.new_md5(request, claims)) as draft:
-        data = await receiving.receive(receiving.over_network(request, request.body), draft)
+    claims = intake.header_claims(request)
+    with request.store.blobs.draft(intake.new_md5(request, claims)) as draft:
+        data = await intake.receive(intake.over_network(request, request.body), draft)
         _check_part_size(data.size)
         verify(claims, data.crc, data.md5)
         session = _session(request)  # It may have ended meanwhile.

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 from urllib.parse import quote
 
-from tffs_emulator.api import downloads, receiving
+from tffs_emulator.api import downloads, intake
 from tffs_emulator.api.copies import copied_fields
 from tffs_emulator.api.messages import OCTETS, Reply, Request
 from tffs_emulator.api.xml_documents import xml_etag, xml_reply
@@ -31,7 +31,7 @@ def header_target(request: Request) -> Target:
         "contentType": given["contentType"] or OCTETS,
         "storageClass": request.header("x-goog-storage-class"),
         "customTime": request.header("x-goog-custom-time"),
-        "metadata": receiving.header_metadata(request, ("x-goog-meta-", "x-amz-meta-")),
+        "metadata": intake.header_metadata(request, ("x-goog-meta-", "x-amz-meta-")),
     }
     fields = rules.new_object_fields(given)
     return Target(request.bucket, request.name, fields, header_conditions(request))
@@ -68,9 +68,9 @@ async def get_object(request: Request) -> Reply:
 async def put_object(request: Request) -> Reply:
     refuse_aws_chunks(request)
     target = header_target(request)
-    claims = receiving.header_claims(request)
-    with request.store.blobs.draft(receiving.new_md5(request, claims)) as draft:
-        data = await receiving.receive(receiving.over_network(request, request.body), draft)
+    claims = intake.header_claims(request)
+    with request.store.blobs.draft(intake.new_md5(request, claims)) as draft:
+        data = await intake.receive(intake.over_network(request, request.body), draft)
         verify(claims, data.crc, data.md5)
         return Reply(200, written_headers(request.store.objects.write(target, data)))
 

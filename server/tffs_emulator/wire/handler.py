@@ -17,7 +17,7 @@ from tffs_emulator.controls import HOST_PATTERN, Controls
 from tffs_emulator.errors import ApiError, invalid
 from tffs_emulator.request_log import RequestRecord
 from tffs_emulator.store import Store
-from tffs_emulator.wire.sending import hang_up, send
+from tffs_emulator.wire.replies import hang_up, send
 
 _logger = logging.getLogger("tffs_emulator")
 _HOST = re.compile(HOST_PATTERN)

@@ -1,4 +1,4 @@
-"""The other end of `hosting`: a process that runs one server at a time for its parent."""
+"""The other end of `child_process`: a process that runs one server at a time for its parent."""
 
 import contextlib
 import pickle

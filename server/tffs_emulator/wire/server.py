@@ -17,7 +17,7 @@ from tffs_emulator.direct import DirectAccess
 from tffs_emulator.errors import ApiError
 from tffs_emulator.startup import Startup
 from tffs_emulator.store import Store
-from tffs_emulator.store.seeding import seed
+from tffs_emulator.store.seeds import seed
 from tffs_emulator.wire.handler import Handler, authority
 from tffs_emulator.wire.tls import server_context
 

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator
 
 from aiohttp import web
 
+from tffs_emulator.api.intake import flipped
 from tffs_emulator.api.messages import Hangup, Reply, Request, Slice, Stream
-from tffs_emulator.api.receiving import flipped
 from tffs_emulator.errors import ApiError
 from tffs_emulator.faults import Fault
 from tffs_emulator.store.blobs import Span
