@@ -10,10 +10,10 @@ RUN pip install --no-cache-dir "aiohttp>=3.11" "cachetools>=5.5" "click>=8.2" "c
     && pip install --no-cache-dir --no-deps .
 
 # Some setups replace the entry point and call fake-gcs-server by name.
-RUN useradd --uid 10001 --no-create-home emulator \
-    && install -d -o emulator /storage \
-    && ln -s /usr/local/bin/tffs-emulator /bin/fake-gcs-server
-USER 10001
+RUN ln -s /usr/local/bin/tffs-emulator /bin/fake-gcs-server
+# It runs as root, like fake-gcs-server, to read mounts that are private to their owner.
+# Any other --user can still write here.
+RUN install -d -m 1777 /storage
 WORKDIR /
 
 # Variables, so that they outlast a replaced entry point and any flag overrides them.

@@ -17,16 +17,20 @@ def leave_url(url: str) -> None:
             Path(path).write_text(url)
 
 
-def main() -> None:
+def direct_opener() -> urllib.request.OpenerDirector:
+    """Reaches a server that we started: through no proxy, and trusting its own certificate."""
     unverified = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     unverified.check_hostname = False
-    unverified.verify_mode = ssl.CERT_NONE  # The certificate is self-signed, and this is loopback.
-    direct = urllib.request.build_opener(
+    unverified.verify_mode = ssl.CERT_NONE
+    return urllib.request.build_opener(
         urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=unverified)
     )
+
+
+def main() -> None:
     try:
         url = Path(os.environ[_URL_FILE_VARIABLE]).read_text()
-        direct.open(f"{url}/_internal/healthcheck", timeout=4).close()
+        direct_opener().open(f"{url}/_internal/healthcheck", timeout=4).close()
     except (KeyError, OSError, ValueError) as error:
         sys.exit(f"unhealthy: {error!r}")
 

@@ -31,6 +31,10 @@ def test_the_health_check_follows_the_server(tmp_path):
         assert subprocess.run(HEALTHCHECK, env=env).returncode == 0
 
 
+def test_the_image_keeps_the_user_that_can_read_any_mount():
+    assert instructions("USER") == []
+
+
 @pytest.mark.heavy
 def test_the_images_commands_work_in_a_clean_environment(tmp_path):
     source, programs = tmp_path / "src", tmp_path / "venv/bin"
@@ -83,7 +87,7 @@ class Engine(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         path = self.path.partition("?")[0]
         self.server.seen[self.command, path.rpartition("/")[2]] = body and json.loads(body)
-        ports = {"4443/tcp": [{"HostPort": str(self.server.mapped_port)}]}
+        ports = {"9/tcp": [{"HostPort": str(self.server.mapped_port)}]}
         container = {
             "Id": "id",
             "ApiVersion": "1.44",
@@ -102,7 +106,7 @@ class Engine(BaseHTTPRequestHandler):
 CONTAINER = """
 from tffs_emulator.container import EmulatorContainer
 
-with EmulatorContainer(image="fsouza/fake-gcs-server") as container:
+with EmulatorContainer("fsouza/fake-gcs-server", command="-backend memory -port 9") as container:
     print(container.url)
 """
 
@@ -114,6 +118,7 @@ def test_the_container_class_starts_announces_and_removes(emulator, api, tmp_pat
         threading.Thread(target=engine.serve_forever).start()
         env = {
             "HOME": str(tmp_path),
+            "PYTHONPATH": os.environ.get("PYTHONPATH", ""),
             "DOCKER_HOST": f"tcp://127.0.0.1:{engine.server_port}",
             "TESTCONTAINERS_RYUK_DISABLED": "true",
             "TESTCONTAINERS_CONNECTION_MODE": "docker_host",
@@ -124,6 +129,10 @@ def test_the_container_class_starts_announces_and_removes(emulator, api, tmp_pat
         finally:
             engine.shutdown()
     created = engine.seen["POST", "create"]
-    assert (created["Image"], created["Cmd"][:2]) == ("fsouza/fake-gcs-server", ["-scheme", "http"])
+    assert (created["Image"], list(created["ExposedPorts"])) == (
+        "fsouza/fake-gcs-server",
+        ["9/tcp"],
+    )
+    assert created["Cmd"] == ["-scheme", "http", "-backend", "memory", "-port", "9"]
     assert url.strip() == emulator.url and ("DELETE", "id") in engine.seen
     assert api.upload("a", b"", {"Host": "inside:4443"}).json["selfLink"].startswith(emulator.url)
