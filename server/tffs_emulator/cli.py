@@ -14,6 +14,7 @@ from tffs_emulator.access import ROLES
 from tffs_emulator.emulator import SCHEMES, Emulator
 from tffs_emulator.faults import Fault, fault_from_json
 from tffs_emulator.healthcheck import leave_url
+from tffs_emulator.notifications import EVENT_TYPES
 from tffs_emulator.profiles import PROFILES
 from tffs_emulator.startup import Startup
 
@@ -21,14 +22,17 @@ if TYPE_CHECKING:
     from tffs_emulator.wire.server import Server
 
 _LOG_LEVELS = {
+    "trace": logging.DEBUG,
     "debug": logging.DEBUG,
     "info": logging.INFO,
     "warn": logging.WARNING,
     "warning": logging.WARNING,
     "error": logging.ERROR,
+    "fatal": logging.CRITICAL,
+    "panic": logging.CRITICAL,
 }
 _PORT = click.IntRange(0, 65535)
-_FOLDER = click.Path(file_okay=False)
+_FOLDER = click.Path(file_okay=False, readable=False)
 _FILE = click.Path(exists=True, dir_okay=False)
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
 
@@ -44,7 +48,7 @@ class _InThisProcess(Emulator):
 
 def _flag(name: str, help: str, **settings: Any) -> Callable[[Callable[..., None]], Any]:
     """An option as Go reads it: with one dash or two, or from a FAKE_GCS_ variable."""
-    identifier = name.replace("-", "_")
+    identifier = name.replace("-", "_").replace(".", "_")
     variable = f"FAKE_GCS_{identifier.upper()}"
     return click.option(f"--{name}", f"-{name}", identifier, envvar=variable, help=help, **settings)
 
@@ -88,7 +92,22 @@ def _parse_fault(text: str) -> Fault:
 )
 @_flag("cert-location", "PEM certificate, in place of a self-signed one.", type=_FILE)
 @_flag("private-key-location", "PEM key of that certificate.", type=_FILE)
-@_flag("log-level", "debug logs each request.", type=click.Choice(_LOG_LEVELS), default="info")
+@_flag(
+    "log-level",
+    "debug logs each request.",
+    type=click.Choice(_LOG_LEVELS, case_sensitive=False),
+    default="info",
+)
+@_flag("event.pubsub-project-id", "Publish events to PUBSUB_EMULATOR_HOST, in this project.")
+@_flag("event.pubsub-topic", "The topic for those events.")
+@_flag("event.bucket", "Publish only this bucket's events.", default="")
+@_flag("event.object-prefix", "Publish only the events of names that start so.", default="")
+@_flag(
+    "event.list",
+    f"Events to publish, of {', '.join(EVENT_TYPES)}.",
+    type=_split,
+    default="finalize",
+)
 @_flag("profile", "Network to imitate.", type=click.Choice(PROFILES), default="loopback")
 @_flag("strict-limits", "Allow one write a second to each name.", is_flag=True)
 @_flag("token", "Require this bearer token.")
@@ -117,7 +136,12 @@ def main(
     logger = logging.getLogger("tffs_emulator")
     logger.addHandler(logging.StreamHandler())
     logger.setLevel(_LOG_LEVELS[log_level])
-    with contextlib.ExitStack() as stack:
+    # Before any slow work: as process 1 of a container, a signal with no handler is ignored.
+    for number in _STOP_SIGNALS:
+        # Like Ctrl-C, so that the temporary folder is removed. nohup's choice stands.
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)
+    with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
         try:
             emulator = _InThisProcess(
                 filesystem_root=filesystem_root if backend == "filesystem" else None,
@@ -129,11 +153,6 @@ def main(
             stack.enter_context(emulator)
         except (ImportError, OSError, ValueError) as error:
             raise click.ClickException(str(error)) from error
-        for number in _STOP_SIGNALS:
-            # Like Ctrl-C, so that the temporary folder is removed. nohup's choice stands.
-            if signal.getsignal(number) != signal.SIG_IGN:
-                signal.signal(number, signal.default_int_handler)
-        stack.enter_context(contextlib.suppress(KeyboardInterrupt))
         leave_url(emulator.url)
         for url in emulator.urls:
             click.echo(url)

@@ -15,6 +15,7 @@ from tffs_emulator.access import Access
 from tffs_emulator.child_process import HostedServer
 from tffs_emulator.controls import Controls, as_names, checked_external_url, checked_token, invoke
 from tffs_emulator.faults import Fault
+from tffs_emulator.notifications import notification_from_flags, pubsub_host
 from tffs_emulator.profiles import Network
 from tffs_emulator.quirks import checked_quirks
 from tffs_emulator.request_log import RequestRecord
@@ -78,6 +79,11 @@ class Emulator:
         cors_headers: Sequence[str] | None = None,
         cert_location: _Path | None = None,
         private_key_location: _Path | None = None,
+        event_pubsub_project_id: str | None = None,
+        event_pubsub_topic: str | None = None,
+        event_bucket: str = "",
+        event_object_prefix: str = "",
+        event_list: Iterable[str] = ("finalize",),
     ) -> None:
         if scheme not in SCHEMES:
             raise ValueError(f"unknown scheme {scheme!r}; choose from {', '.join(SCHEMES)}")
@@ -105,6 +111,14 @@ class Emulator:
             tempfile.gettempdir(),
             _optional_path(cert_location),
             _optional_path(private_key_location),
+            pubsub_host(),
+            notification_from_flags(
+                event_pubsub_project_id,
+                event_pubsub_topic,
+                event_bucket,
+                event_object_prefix,
+                as_names(event_list, "event_list"),
+            ),
         )
         self._server: HostedServer | Server | None = None
         self._owner = os.getpid()

@@ -10,7 +10,7 @@ from typing import Any
 KINDS = ("status", "cut", "stall", "corrupt", "lost_reply", "short_ack", "slow", "empty_page")
 CALLS = (
     "download", "stat", "list", "upload", "start_upload", "upload_chunk", "compose", "copy",
-    "rewrite", "move", "patch", "delete", "batch", "bucket", "folder", "restore",
+    "rewrite", "move", "patch", "delete", "batch", "bucket", "folder", "restore", "acl",
 )  # fmt: skip
 _ONLY_CALLS = {
     "corrupt": ("download", "upload", "upload_chunk"),

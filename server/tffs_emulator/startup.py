@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from tffs_emulator.notifications import Notification
+
 
 @dataclass(frozen=True, slots=True)
 class Startup:
@@ -12,3 +14,5 @@ class Startup:
     temporary_folder: str
     certificate: Path | None
     private_key: Path | None
+    pubsub_host: str | None
+    notification: Notification | None

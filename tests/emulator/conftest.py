@@ -1,3 +1,6 @@
+import os
+import subprocess
+
 import pytest
 from tffs_emulator import Emulator
 
@@ -24,3 +27,39 @@ def on_disk(tmp_path):
         # Without soft delete, a deleted object's files go at once.
         emulator.create_bucket("bucket", softDeletePolicy={"retentionDurationSeconds": 0})
         yield emulator, client, tmp_path / "root" / "tffs-emulator.blobs"
+
+
+@pytest.fixture
+def bucket(emulator):
+    from google.cloud import storage
+
+    client = storage.Client.create_anonymous_client()
+    yield client.bucket("bucket")
+    client.close()
+
+
+@pytest.fixture
+def run(emulator, tmp_path):
+    """Run a program whose every way out, and to credentials, leads to the emulator."""
+    address = emulator.url.removeprefix("http://")
+    env = {
+        "PATH": os.environ["PATH"],
+        "HOME": str(tmp_path),
+        "http_proxy": emulator.url,
+        "https_proxy": emulator.url,
+        "no_proxy": "127.0.0.1",
+        "NO_GCE_CHECK": "true",
+        "GCE_METADATA_ROOT": address,
+        "GCE_METADATA_HOST": address,
+        "STORAGE_EMULATOR_HOST": emulator.url,
+        "DISABLE_GCS_PYTHON_CLIENT_OTEL_BUCKET_METADATA": "true",
+    }
+
+    def run(*command, **variables):
+        result = subprocess.run(
+            command, env=env | variables, cwd=tmp_path, capture_output=True, timeout=120
+        )
+        assert result.returncode == 0, result.stderr.decode()
+        return result.stdout
+
+    return run

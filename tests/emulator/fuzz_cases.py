@@ -1,5 +1,6 @@
 """Valid requests of every kind, and the ways in which the fuzzer damages them."""
 
+import base64
 import copy
 import gzip
 import json
@@ -23,13 +24,14 @@ PARAMETERS = (
     "ifGenerationNotMatch", "ifMetagenerationMatch", "ifSourceGenerationMatch", "delimiter",
     "matchGlob", "pageToken", "maxResults", "versions", "startOffset", "uploadType", "upload_id",
     "rewriteToken", "contentEncoding", "kmsKeyName", "uploadId", "partNumber", "marker", "delete",
-    "uploads", "continuation-token", "userProject",
+    "uploads", "continuation-token", "userProject", "predefinedAcl", "projection",
 )  # fmt: skip
 HEADERS = (
     "Host", "Range", "Content-Range", "Content-Type", "Content-Encoding", "Content-MD5", "If-Match",
     "Accept-Encoding", "If-Modified-Since", "X-Goog-Hash", "X-Goog-Meta-", "X-Goog-Meta-K",
     "X-HTTP-Method-Override", "X-Upload-Content-Length", "X-Upload-Content-Type", "Cache-Control",
     "X-Goog-Gcs-Idempotency-Token", "x-goog-copy-source", "x-goog-custom-time", "Authorization",
+    "X-Goog-Upload-Command", "X-Goog-Upload-Offset", "X-Goog-Upload-Protocol", "x-goog-acl",
 )  # fmt: skip
 METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
 
@@ -41,7 +43,7 @@ OBJECT = {
     "metadata": {"k": "v"},
     "temporaryHold": False,
     "retention": {"retainUntilTime": "2000-01-01T00:00:00Z"},
-    "acl": [{"entity": "allUsers"}],
+    "acl": [{"entity": "allUsers", "role": "READER"}],
 }
 BUCKET = {
     "location": "EU",
@@ -92,7 +94,23 @@ def valid_cases(session_id, multipart_id, etag, rewrite_token):
     last_chunk = f"bytes {QUANTUM}-{QUANTUM + 8}/{QUANTUM + 9}"
     rewrite = f"{OBJECTS}/large/rewriteTo/b/bucket/o/cold"
     fault = {"kind": "cut", "call": ["download"], "name": "*", "after": 1, "probability": 0.5}
+    binding = {"role": "roles/a", "members": ["allUsers"], "condition": {"title": "t"}}
+    config = {
+        "topic": "projects/p/topics/t",
+        "event_types": ["OBJECT_DELETE"],
+        "custom_attributes": {"k": "v"},
+    }
+    finalize = {"X-Goog-Upload-Command": "upload, finalize", "X-Goog-Upload-Offset": str(QUANTUM)}
     return [
+        Case("POST", f"{a}/acl", body=OBJECT["acl"][0]),
+        Case("DELETE", f"{BUCKETS}/bucket/defaultObjectAcl/project-viewers-0"),
+        Case("PUT", f"{BUCKETS}/bucket/iam", body={"version": 3, "bindings": [binding]}),
+        Case("POST", f"{BUCKETS}/bucket/notificationConfigs", body=config),
+        Case("POST", UPLOAD, headers={"X-Goog-Upload-Command": "start"}, body=upload),
+        Case("POST", UPLOAD, session, finalize, data),
+        Case("POST", "/bucket/a", headers={"x-goog-resumable": "start"}),
+        Case("PUT", "/bucket/resumed", session, {"Content-Range": last_chunk}, data),
+        Case("POST", "/bucket", headers=related, body=_form(data)),
         Case("GET", BUCKETS, {"project": "p", "maxResults": "1"}),
         Case("POST", BUCKETS, body=BUCKET | {"name": "other"}),
         Case("PATCH", f"{BUCKETS}/bucket", body=BUCKET),
@@ -131,6 +149,14 @@ def valid_cases(session_id, multipart_id, etag, rewrite_token):
         Case("POST", "/_internal/faults", body=fault),
         Case("PUT", "/_internal/config", body={"externalUrl": "http://a:1", "publicHost": "a.b"}),
     ]
+
+
+def _form(data):
+    conditions = [{"key": "a"}, ["starts-with", "$key", ""], ["content-length-range", 0, 99]]
+    policy = json.dumps({"expiration": "2999-01-01T00:00:00Z", "conditions": conditions})
+    fields = {b"key": b"a", b"policy": base64.b64encode(policy.encode()), b"file": data}
+    part = b'--edge\r\nContent-Disposition: form-data; name="%s"\r\n\r\n%s\r\n'
+    return b"".join(part % field for field in fields.items()) + b"--edge--"
 
 
 def damaged(case, random):

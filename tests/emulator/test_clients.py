@@ -3,9 +3,7 @@
 import gzip
 import io
 import json
-import os
 import random
-import subprocess
 import sys
 from datetime import timedelta
 
@@ -20,42 +18,6 @@ ODD_NAME = "dir/a b+c%é.txt"
 
 def calls(emulator):
     return {record.call for record in emulator.requests}
-
-
-@pytest.fixture
-def bucket(emulator):
-    from google.cloud import storage
-
-    client = storage.Client.create_anonymous_client()
-    yield client.bucket("bucket")
-    client.close()
-
-
-@pytest.fixture
-def run(emulator, tmp_path):
-    """Run a program whose every way out, and to credentials, leads to the emulator."""
-    address = emulator.url.removeprefix("http://")
-    env = {
-        "PATH": os.environ["PATH"],
-        "HOME": str(tmp_path),
-        "http_proxy": emulator.url,
-        "https_proxy": emulator.url,
-        "no_proxy": "127.0.0.1",
-        "NO_GCE_CHECK": "true",
-        "GCE_METADATA_ROOT": address,
-        "GCE_METADATA_HOST": address,
-        "STORAGE_EMULATOR_HOST": emulator.url,
-        "DISABLE_GCS_PYTHON_CLIENT_OTEL_BUCKET_METADATA": "true",
-    }
-
-    def run(*command, **variables):
-        result = subprocess.run(
-            command, env=env | variables, cwd=tmp_path, capture_output=True, timeout=120
-        )
-        assert result.returncode == 0, result.stderr.decode()
-        return result.stdout
-
-    return run
 
 
 def test_google_cloud_storage(emulator, bucket):

@@ -14,7 +14,7 @@ def test_the_cases_are_valid_before_they_are_damaged(api):
         current = Round(api)
         case = current.cases[index]
         is_absent = case.path.endswith("/other")
-        assert current.attempt(case) in ([404] if is_absent else [200, 204, 206, 308]), case
+        assert current.attempt(case) in ([404] if is_absent else [200, 201, 204, 206, 308]), case
 
 
 def test_a_server_error_or_a_change_beside_a_refusal_is_a_finding(emulator, api):

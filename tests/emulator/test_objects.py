@@ -270,3 +270,13 @@ def test_an_idempotency_token_replays_the_first_reply_except_of_compose(api):
     doubling = {"sourceObjects": [{"name": "a"}] * 2}
     for size in ("2", "4"):
         assert api.send("POST", f"{path_of('a')}/compose", doubling, token).json["size"] == size
+
+
+def test_the_json_routes_work_without_their_root(emulator, api):
+    api.upload("a", b"data")
+    assert api.send("GET", "/b/bucket/o/a", alt="media").body == b"data"
+    assert api.send("GET", "/b", project="p").json["items"][0]["name"] == "bucket"
+    assert "email_address" in api.send("GET", "/projects/p/serviceAccount").json
+    emulator.create_bucket("projects")
+    emulator.put("projects", "p/serviceAccount", b"an object")
+    assert api.send("GET", "/projects/p/serviceAccount").body == b"an object"

@@ -1,7 +1,13 @@
+import os
+import shutil
+import signal
+import subprocess
+
 import pytest
 from tffs_emulator import Emulator
 
 from tests.emulator.client import BUCKETS, Client
+from tests.emulator.process import COMMAND, FREE_HTTP, running, wait_until
 
 
 @pytest.fixture
@@ -51,3 +57,33 @@ def test_a_restart_loads_changed_files_and_undoes_no_clients_work(data, tmp_path
         stored = {name: emulator.get("bucket", name) for name in emulator.names("bucket")}
         assert stored == {"a.json": b"edited", "c": b"the client's"}
         assert api.send("GET", f"{BUCKETS}/empty").status == 404
+
+
+def test_sigterm_ends_the_loading_and_leaves_nothing(data, tmp_path):
+    with (data / "bucket/endless").open("wb") as sparse:
+        sparse.truncate(4 << 30)
+    (scratch := tmp_path / "scratch").mkdir()
+    command = [*COMMAND, *FREE_HTTP, "-data", data, "-log-level=error"]
+    env = os.environ | {"TMPDIR": str(scratch)}
+    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE) as process:
+        wait_until(lambda: any(f.stat().st_size > 100 for f in scratch.glob("*/*.blobs/*")))
+        process.send_signal(signal.SIGTERM)
+        assert (process.wait(60), process.stdout.read()) == (0, b"")
+    assert not list(scratch.iterdir())
+
+
+@pytest.mark.parametrize("private", [".", "bucket/dir", "bucket/c"])
+def test_what_cannot_be_read_is_named_and_skipped(data, private):
+    command = COMMAND
+    if os.geteuid() == 0:
+        if not shutil.which("setpriv"):
+            pytest.skip("root reads everything")
+        command = ("setpriv", "--bounding-set=-dac_override,-dac_read_search", *COMMAND)
+    (data / private).chmod(0)
+    try:
+        with running(*FREE_HTTP, "-data", data, command=command) as (process, api):
+            assert api.stat("a.json").status == (404 if private == "." else 200)
+            process.terminate()
+            assert f"skipping {str(data / private)!r}" in process.stderr.read()
+    finally:
+        (data / private).chmod(0o700)

@@ -1,14 +1,24 @@
 """The JSON API's bucket calls."""
 
+from tffs_emulator.api.acls import bucket_acls
 from tffs_emulator.api.messages import Reply, Request
 from tffs_emulator.errors import required
+from tffs_emulator.store.acls import OWNER, described_acl
+from tffs_emulator.store.buckets import NOTIFICATIONS, POLICY
 from tffs_emulator.store.pages import PAGE_SIZE, Mark
-from tffs_emulator.store.rules import is_hierarchical
+from tffs_emulator.store.rules import has_uniform_access, is_hierarchical
 from tffs_emulator.values import Json
 
+_ACLS = ("acl", "defaultObjectAcl")
 
-def describe_bucket(resource: Json, origin: str) -> Json:
-    return resource | {"selfLink": f"{origin}/storage/v1/b/{resource['name']}"}
+
+def describe_bucket(resource: Json, origin: str, *, full: bool = False) -> Json:
+    hidden = (*_ACLS, POLICY, NOTIFICATIONS)
+    described = {key: value for key, value in resource.items() if key not in hidden}
+    if full and not has_uniform_access(resource):
+        described |= {field: described_acl(resource, field) for field in _ACLS}
+        described["owner"] = {"entity": OWNER}
+    return described | {"selfLink": f"{origin}/storage/v1/b/{resource['name']}"}
 
 
 async def list_buckets(request: Request) -> Reply:
@@ -21,37 +31,39 @@ async def list_buckets(request: Request) -> Reply:
     names = [name for name in buckets.names() if name.startswith(prefix) and name.encode() > after]
     page: Json = {"kind": "storage#buckets"}
     if names:
-        page["items"] = [describe_bucket(buckets.get(n), request.origin) for n in names[:limit]]
+        page["items"] = [_describe_for(request, buckets.get(n)) for n in names[:limit]]
     if len(names) > limit:
         page["nextPageToken"] = Mark(names[limit - 1].encode()).token
     return request.reply(page)
 
 
 async def create_bucket(request: Request) -> Reply:
-    resource = request.store.buckets.create(await request.json())
+    given = await request.json()
+    resource = request.store.buckets.create(given | bucket_acls(request, given, {}))
     request.record.bucket = resource["name"]
-    return request.reply(describe_bucket(resource, request.origin))
+    return request.reply(_describe_for(request, resource))
 
 
 async def get_bucket(request: Request) -> Reply:
     resource = request.store.buckets.get(request.bucket)
     request.conditions().check(resource)
-    return request.reply(describe_bucket(resource, request.origin))
+    return request.reply(_describe_for(request, resource))
 
 
 async def update_bucket(request: Request) -> Reply:
     given = await request.json()
+    given |= bucket_acls(request, given, request.store.buckets.get(request.bucket))
     resource = request.store.buckets.update(
         request.bucket, given, request.conditions(), merge=request.method == "PATCH"
     )
-    return request.reply(describe_bucket(resource, request.origin))
+    return request.reply(_describe_for(request, resource))
 
 
 async def lock_retention_policy(request: Request) -> Reply:
     if request.number("ifMetagenerationMatch") is None:
         raise required("ifMetagenerationMatch")
     resource = request.store.buckets.lock_retention_policy(request.bucket, request.conditions())
-    return request.reply(describe_bucket(resource, request.origin))
+    return request.reply(_describe_for(request, resource))
 
 
 async def delete_bucket(request: Request) -> Reply:
@@ -72,12 +84,5 @@ async def get_layout(request: Request) -> Reply:
     )
 
 
-async def test_permissions(request: Request) -> Reply:
-    asked = request.values("permissions")
-    if not asked:
-        raise required("permissions")
-    request.store.buckets.get(request.bucket)
-    reply: Json = {"kind": "storage#testIamPermissionsResponse"}
-    if held := [name for name in asked if name in request.controls.access.granted]:
-        reply["permissions"] = held
-    return request.reply(reply)
+def _describe_for(request: Request, resource: Json) -> Json:
+    return describe_bucket(resource, request.origin, full=request.wants_acls)

@@ -1,5 +1,6 @@
 """The JSON API's calls that make an object out of others: copy, rewrite, move and compose."""
 
+from tffs_emulator.api.acls import object_acl
 from tffs_emulator.api.messages import Reply, Request
 from tffs_emulator.api.objects import describe_for, object_reply
 from tffs_emulator.errors import ApiError, invalid, required
@@ -97,6 +98,7 @@ async def compose_object(request: Request) -> Reply:
         consume = not request.has_quirk("keep_compose_sources")
     destination = expect(given.get("destination"), dict, "destination") or {}
     fields = new_object_fields(destination | {"kmsKeyName": request.query.get("kmsKeyName")})
+    fields |= object_acl(request, destination, request.query.get("destinationPredefinedAcl"))
     asked = request.conditions()
     conditions = Conditions(asked.generation, asked.metageneration)
     objects = request.store.objects
@@ -138,6 +140,7 @@ def _source(request: Request) -> StoredObject:
 
 def _copy_target(request: Request, source: StoredObject, given: Json) -> Target:
     fields = new_object_fields(given) if given else copied_fields(source)
+    fields |= object_acl(request, given, request.query.get("destinationPredefinedAcl"))
     if key := request.query.get("destinationKmsKeyName"):
         fields["kmsKeyName"] = key
     return Target(request.bucket, request.name, fields, request.conditions())

@@ -77,6 +77,7 @@ class Request:
     name: str = ""  # of a copy or move: the destination
     source_bucket: str = ""
     source_name: str = ""
+    collection: str = ""  # "acl" or "defaultObjectAcl"
     item: str = ""  # the last segment of a path such as /operations/ID
     selector: Selector | None = None
 
@@ -114,6 +115,10 @@ class Request:
     @property
     def content_length(self) -> int | None:
         return parse_int(self.headers.get("Content-Length"), "Content-Length")
+
+    @property
+    def wants_acls(self) -> bool:
+        return self.query.get("projection") == "full"
 
     def has_quirk(self, quirk: Quirk) -> bool:
         return quirk in self.controls.quirks

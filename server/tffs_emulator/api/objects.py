@@ -3,15 +3,16 @@
 from urllib.parse import quote
 
 from tffs_emulator.api import downloads
+from tffs_emulator.api.acls import object_acl
 from tffs_emulator.api.messages import Reply, Request
 from tffs_emulator.errors import ApiError, invalid, required
+from tffs_emulator.store.acls import OWNER, described_acl
 from tffs_emulator.store.glob import Glob
 from tffs_emulator.store.objects import StoredObject
 from tffs_emulator.store.pages import PAGE_SIZE, Mark, Page, Selection, list_page
 from tffs_emulator.store.retention import HOLD_RELEASED, policy_expiry
+from tffs_emulator.store.rules import has_uniform_access
 from tffs_emulator.values import Json, format_time
-
-_OWNER = {"entity": "project-owners-0"}
 
 
 def describe_object(resource: Json, bucket: Json, origin: str, *, full: bool = False) -> Json:
@@ -23,16 +24,15 @@ def describe_object(resource: Json, bucket: Json, origin: str, *, full: bool = F
     described.pop(HOLD_RELEASED, None)
     if expiry := policy_expiry(resource, bucket):
         described["retentionExpirationTime"] = format_time(expiry)
-    if full:
-        return {"acl": [_OWNER | {"role": "OWNER"}], "owner": _OWNER} | described
+    if full and not has_uniform_access(bucket):
+        return described | {"acl": described_acl(resource, "acl"), "owner": {"entity": OWNER}}
     described.pop("acl", None)
     return described
 
 
 def describe_for(request: Request, resource: Json) -> Json:
     bucket = request.store.buckets.get(resource["bucket"])
-    full = request.query.get("projection") == "full"
-    described = describe_object(resource, bucket, request.origin, full=full)
+    described = describe_object(resource, bucket, request.origin, full=request.wants_acls)
     if resource["size"] == "0" and request.has_quirk("no_size_when_empty"):
         del described["size"]
     return described
@@ -71,6 +71,7 @@ async def download_object(request: Request) -> Reply:
 
 async def update_object(request: Request) -> Reply:
     given = await request.json()
+    given |= object_acl(request, given, request.query.get("predefinedAcl"))
     merge = request.method == "PATCH"
     updated = request.store.objects.update(_addressed(request), given, merge=merge)
     return object_reply(request, updated)

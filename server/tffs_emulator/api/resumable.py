@@ -9,21 +9,22 @@ import dataclasses
 import hashlib
 import re
 from dataclasses import dataclass
-from urllib.parse import urlencode
+from urllib.parse import quote, urlencode
 
 from tffs_emulator.api import intake
 from tffs_emulator.api.messages import Chunks, Reply, Request
 from tffs_emulator.api.objects import describe_for
 from tffs_emulator.api.uploads import upload_target
+from tffs_emulator.api.xml_objects import header_target, written_headers
 from tffs_emulator.errors import ApiError, invalid, quoted
 from tffs_emulator.store.blobs import Content, Data, size_of
 from tffs_emulator.store.checksums import Claim, combine_crcs, encode_digest, verify
-from tffs_emulator.store.objects import Target
+from tffs_emulator.store.objects import StoredObject, Target
 from tffs_emulator.store.rules import check_object_size, new_object_fields
 from tffs_emulator.store.sessions import Session
 from tffs_emulator.values import parse_int
 
-_QUANTUM = 256 * 1024
+QUANTUM = 256 * 1024
 _KIND = "resumable"
 _CONTENT_RANGE = re.compile(r"bytes (?:\*|(\d{1,19})-(\d{1,19}|\*|-1))/(\d{1,19}|\*)", re.ASCII)
 
@@ -46,12 +47,32 @@ async def start_upload(request: Request) -> Reply:
     target = upload_target(request, resource, request.header("X-Upload-Content-Type"))
     total = parse_int(request.headers.get("X-Upload-Content-Length"), "X-Upload-Content-Length")
     check_object_size(total or 0)
-    claims = intake.resource_claims(resource)
+    path = f"/upload/storage/v1/b/{request.bucket}/o"
+    return Reply(200, _open_session(request, target, total, intake.resource_claims(resource), path))
+
+
+async def start_xml_upload(request: Request) -> Reply:
+    """The start that a signed URL allows: a POST with `x-goog-resumable: start`."""
+    # An external URL never has the bucket in its host name, as the request's may.
+    is_external = request.controls.external_url
+    path = f"/{request.bucket}/{quote(request.name)}" if is_external else request.path
+    claims = intake.header_claims(request)
+    return Reply(201, _open_session(request, header_target(request), None, claims, path))
+
+
+def _open_session(
+    request: Request, target: Target, total: int | None, claims: list[Claim], path: str
+) -> dict[str, str]:
     request.store.objects.check_target(target)
     session = request.store.sessions.start(_KIND, target, total=total, claims=claims, crc=0)
     query = urlencode(request.query | {"upload_id": session.id})
-    location = f"{request.origin}/upload/storage/v1/b/{request.bucket}/o?{query}"
-    return Reply(200, {"Location": location, "X-GUploader-UploadID": session.id})
+    return {"Location": f"{request.origin}{path}?{query}", "X-GUploader-UploadID": session.id}
+
+
+def bytes_received(request: Request) -> int:
+    session = _session(request)
+    result = session.state.get("result")
+    return int(result["size"]) if result else size_of(session.content)
 
 
 async def cancel_upload(request: Request) -> Reply:
@@ -60,7 +81,7 @@ async def cancel_upload(request: Request) -> Reply:
     if "result" in session.state:
         return _progress(request, session)
     _end(request, session, refusal=[410, "The upload was cancelled.", "gone"])
-    return Reply(499)
+    return Reply(204 if request.is_xml else 499)
 
 
 async def upload_chunk(request: Request) -> Reply:
@@ -151,15 +172,15 @@ def _storable_end(request: Request, chunk: _Chunk, stored: int) -> int | None:
         return None
     end = chunk.stop
     if not chunk.is_final:
-        if chunk.stop - chunk.start < _QUANTUM:
+        if chunk.stop - chunk.start < QUANTUM:
             raise invalid(
                 "Invalid request. The number of bytes uploaded is required to be equal or "
-                f"greater than {_QUANTUM}, except for the final request. The received request "
+                f"greater than {QUANTUM}, except for the final request. The received request "
                 f"contained {chunk.stop - chunk.start} bytes."
             )
-        end -= end % _QUANTUM
+        end -= end % QUANTUM
     if end > stored and request.fault("short_ack"):
-        return stored + (end - stored) // 2 // _QUANTUM * _QUANTUM
+        return stored + (end - stored) // 2 // QUANTUM * QUANTUM
     return end
 
 
@@ -228,8 +249,10 @@ def _end(request: Request, session: Session, **outcome: object) -> None:
 
 
 def _progress(request: Request, session: Session) -> Reply:
-    if "result" in session.state:
-        return request.reply(describe_for(request, session.state["result"]))
+    if result := session.state.get("result"):
+        if request.is_xml:
+            return Reply(200, written_headers(StoredObject(result, ())))
+        return request.reply(describe_for(request, result))
     stored = size_of(session.content)
     headers = {"Range": f"bytes=0-{stored - 1}"} if stored else {}
     if request.header("X-GUploader-No-308") == "yes":

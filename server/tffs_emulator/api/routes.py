@@ -8,14 +8,19 @@ from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
 from tffs_emulator.api import (
+    acls,
     buckets,
     copies,
     folders,
+    forms,
     internal,
+    notification_configs,
     objects,
     operations,
+    policies,
     restores,
     resumable,
+    upload_commands,
     uploads,
     xml_buckets,
     xml_multipart,
@@ -37,6 +42,8 @@ _OBJECT = rf"{_BUCKET}/o/(?P<name>[^/]+)"
 _SOURCE = r"/storage/v1/b/(?P<source_bucket>[^/]+)/o/(?P<source_name>[^/]+)"
 _DESTINATION = r"b/(?P<bucket>[^/]+)/o/(?P<name>[^/]+)"
 _FOLDER = rf"{_BUCKET}/folders/(?P<name>[^/]+)"
+_ITEM = r"(?P<item>[^/]+)"
+_NOTIFICATIONS = f"{_BUCKET}/notificationConfigs"
 
 _READ, _WRITE, _DELETE, _LIST = "objects.get", "objects.create", "objects.delete", "objects.list"
 _COPY = f"{_READ} {_WRITE}"
@@ -50,6 +57,25 @@ _UPLOAD_TYPES = {
     "multipart": Route("upload", uploads.upload_multipart, _WRITE, finds_name=True),
     "resumable": Route("start_upload", resumable.start_upload, _WRITE, finds_name=True),
 }
+# The names that X-Goog-Upload-Protocol has for them.
+_UPLOAD_PROTOCOLS = {
+    "raw": _UPLOAD,
+    "multipart": _UPLOAD_TYPES["multipart"],
+    "resumable": Route("start_upload", upload_commands.start_upload, _WRITE, finds_name=True),
+}
+
+
+def _acl_routes(path: str, owner: str) -> list[tuple[str, str, Route]]:
+    read, write = f"{owner}.getIamPolicy", f"{owner}.setIamPolicy"
+    return [
+        ("GET", f"{path}/?", Route("acl", acls.list_entries, read)),
+        ("POST", f"{path}/?", Route("acl", acls.put_entry, write)),
+        ("GET", f"{path}/{_ITEM}", Route("acl", acls.get_entry, read)),
+        ("PUT PATCH", f"{path}/{_ITEM}", Route("acl", acls.put_entry, write)),
+        ("DELETE", f"{path}/{_ITEM}", Route("acl", acls.delete_entry, write)),
+    ]
+
+
 _JSON_ROUTES = [
     (methods.split(), re.compile(pattern), route)
     for methods, pattern, route in (
@@ -80,7 +106,32 @@ _JSON_ROUTES = [
         ("PATCH PUT", f"{_BUCKET}/?", Route("bucket", buckets.update_bucket, "buckets.update")),
         ("DELETE", f"{_BUCKET}/?", Route("bucket", buckets.delete_bucket, "buckets.delete")),
         ("GET", f"{_BUCKET}/storageLayout", Route("bucket", buckets.get_layout, _LIST)),
-        ("GET", f"{_BUCKET}/iam/testPermissions", Route("bucket", buckets.test_permissions)),
+        *_acl_routes(f"{_OBJECT}/(?P<collection>acl)", "objects"),
+        *_acl_routes(f"{_BUCKET}/(?P<collection>acl|defaultObjectAcl)", "buckets"),
+        ("GET", f"{_BUCKET}/iam", Route("bucket", policies.get_policy, "buckets.getIamPolicy")),
+        ("PUT", f"{_BUCKET}/iam", Route("bucket", policies.set_policy, "buckets.setIamPolicy")),
+        ("GET", f"{_BUCKET}/iam/testPermissions", Route("bucket", policies.test_permissions)),
+        ("GET", _NOTIFICATIONS, Route("bucket", notification_configs.list_configs, "buckets.get")),
+        (
+            "POST",
+            _NOTIFICATIONS,
+            Route("bucket", notification_configs.create_config, "buckets.update"),
+        ),
+        (
+            "GET",
+            f"{_NOTIFICATIONS}/{_ITEM}",
+            Route("bucket", notification_configs.get_config, "buckets.get"),
+        ),
+        (
+            "DELETE",
+            f"{_NOTIFICATIONS}/{_ITEM}",
+            Route("bucket", notification_configs.delete_config, "buckets.update"),
+        ),
+        (
+            "GET",
+            "/storage/v1/projects/[^/]+/serviceAccount",
+            Route("bucket", notification_configs.get_service_account),
+        ),
         (
             "POST",
             f"{_BUCKET}/lockRetentionPolicy",
@@ -104,7 +155,7 @@ _JSON_ROUTES = [
             f"{_BUCKET}/folders/(?P<source_name>[^/]+)/renameTo/folders/(?P<name>[^/]+)",
             Route("folder", folders.rename_folder, "folders.rename folders.create"),
         ),
-        ("GET", f"{_BUCKET}/operations/(?P<item>[^/]+)", Route("folder", operations.get_operation)),
+        ("GET", f"{_BUCKET}/operations/{_ITEM}", Route("folder", operations.get_operation)),
         ("GET HEAD", "/_internal/healthcheck", Route("", internal.healthcheck)),
         ("PUT", "/_internal/config", Route("", internal.configure)),
         ("PUT POST", "/_internal/reseed", Route("", internal.reseed)),
@@ -119,6 +170,8 @@ _JSON_ROUTES = [
     )
 ]
 _JSON_ROOTS = re.compile(r"/_internal/|(/download|(/resumable)?/upload|/batch)?/storage/v1(/|\Z)")
+# Under STORAGE_EMULATOR_HOST, Google's Node client leaves out /storage/v1.
+_ROOTLESS = re.compile(r"/(b)(?:/|\Z)|/(projects)/[^/]+/serviceAccount\Z")
 # Ignoring one of these would, for one, store an ACL document as the object's data.
 _XML_SUBRESOURCES = frozenset(
     (
@@ -135,6 +188,9 @@ def resolve(request: Request) -> Route:
     suffix = "." + request.controls.public_host.partition(":")[0]
     if host.endswith(suffix):
         return _resolve_xml(request, f"/{host.removesuffix(suffix)}{request.path}")
+    rootless = _ROOTLESS.match(request.path)
+    if rootless and not request.store.buckets.find(rootless[1] or rootless[2]):
+        request.path = f"/storage/v1{request.path}"
     if _JSON_ROOTS.match(request.path):
         return _resolve_json(request)
     return _resolve_xml(request, request.path)
@@ -155,14 +211,24 @@ def _resolve_json(request: Request) -> Route:
 
 def _resolve_upload(request: Request) -> Route:
     if "upload_id" in request.query:
-        handler = resumable.cancel_upload if request.method == "DELETE" else resumable.upload_chunk
-        return Route("upload_chunk", handler, finds_name=True)
+        return _resolve_session(request)
     if request.method != "POST":
         raise invalid("The request has no upload_id.", reason="required")
-    upload_type = request.query.get("uploadType", "media")
-    if upload_type not in _UPLOAD_TYPES:
-        raise invalid(f"Invalid uploadType: {quoted(upload_type)}", reason="invalidParameter")
-    return _UPLOAD_TYPES[upload_type]
+    protocol = request.header("X-Goog-Upload-Protocol") or request.query.get("upload_protocol")
+    if upload_commands.COMMAND in request.headers:
+        protocol = "resumable"
+    routes = _UPLOAD_PROTOCOLS if protocol else _UPLOAD_TYPES
+    kind = protocol or request.query.get("uploadType", "media")
+    if kind not in routes:
+        raise invalid(f"Invalid uploadType: {quoted(kind)}", reason="invalidParameter")
+    return routes[kind]
+
+
+def _resolve_session(request: Request) -> Route:
+    if upload_commands.COMMAND in request.headers and not request.is_xml:
+        return Route("upload_chunk", upload_commands.run_command, finds_name=True)
+    handler = resumable.cancel_upload if request.method == "DELETE" else resumable.upload_chunk
+    return Route("upload_chunk", handler, finds_name=True)
 
 
 def _resolve_xml(request: Request, path: str) -> Route:
@@ -175,6 +241,10 @@ def _resolve_xml(request: Request, path: str) -> Route:
     route = None
     if not name:
         route = _resolve_xml_bucket(request) if bucket else None
+    elif "upload_id" in query and method in ("PUT", "POST", "DELETE"):
+        route = _resolve_session(request)
+    elif method == "POST" and request.header("x-goog-resumable") == "start":
+        route = Route("start_upload", resumable.start_xml_upload, _WRITE)
     elif "uploadId" in query:
         if method == "PUT" and not _copy_source(request):
             route = Route("upload_chunk", xml_multipart.upload_part, _WRITE)
@@ -205,6 +275,8 @@ def _resolve_xml_bucket(request: Request) -> Route | None:
         return Route("bucket", xml_buckets.head_bucket, "buckets.get")
     if request.method == "POST" and "delete" in request.query:
         return Route("batch", xml_buckets.delete_objects, _DELETE)
+    if request.method == "POST":
+        return Route("upload", forms.upload_form, _WRITE, finds_name=True)
     return None
 
 

@@ -30,6 +30,7 @@ _BATCHABLE = (
     "bucket",
     "folder",
     "restore",
+    "acl",
 )
 _REPLAYABLE = ("upload", "delete", "patch", "move", "folder")
 _UPLOADS = ("upload", "start_upload", "upload_chunk")
@@ -65,7 +66,7 @@ class Service:
         record.name = request.name or request.query.get("name", "")
         record.range = request.header("Range") or request.header("Content-Range") or None
         # A session's URL is its own authority, and was paid for when it started.
-        is_session = route.call == "upload_chunk" and not request.is_xml
+        is_session = route.call == "upload_chunk" and not route.needs
         if not is_session and route.handler is not internal.healthcheck:
             _check_token(request)
             _check_billing(request)

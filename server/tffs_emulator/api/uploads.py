@@ -1,6 +1,7 @@
 """The JSON API's uploads that take one request."""
 
 from tffs_emulator.api import intake
+from tffs_emulator.api.acls import object_acl
 from tffs_emulator.api.messages import MAX_DOCUMENT_BYTES, OCTETS, Reply, Request
 from tffs_emulator.api.mime import MultipartReader
 from tffs_emulator.api.objects import object_reply
@@ -23,12 +24,14 @@ def upload_target(request: Request, resource: Json, content_type: str) -> Target
     for key in ("contentEncoding", "kmsKeyName"):
         if key in request.query:
             given[key] = request.query[key]
+    given |= object_acl(request, given, request.query.get("predefinedAcl"))
     return Target(request.bucket, request.name, new_object_fields(given), request.conditions())
 
 
 async def upload_media(request: Request) -> Reply:
     resource = {"contentEncoding": request.header("Content-Encoding")}
-    target = upload_target(request, resource, request.header("Content-Type"))
+    declared_type = request.header("X-Goog-Upload-Header-Content-Type")
+    target = upload_target(request, resource, declared_type or request.header("Content-Type"))
     claims = intake.header_claims(request)
     with request.store.blobs.draft(intake.new_md5(request, claims)) as draft:
         data = await intake.receive(intake.over_network(request, request.body), draft)

@@ -6,6 +6,7 @@ from email.utils import parsedate_to_datetime
 from urllib.parse import quote
 
 from tffs_emulator.api import downloads, intake
+from tffs_emulator.api.acls import header_acl
 from tffs_emulator.api.copies import copied_fields
 from tffs_emulator.api.messages import OCTETS, Reply, Request
 from tffs_emulator.api.xml_documents import xml_etag, xml_reply
@@ -23,7 +24,7 @@ def header_conditions(request: Request, prefix: str = "x-goog-if-") -> Condition
 
 
 def header_target(request: Request) -> Target:
-    """The object that a PUT, or the start of a multipart upload, describes in its headers."""
+    """The object that a PUT, or the start of a longer upload, describes in its headers."""
     request.store.buckets.get(request.bucket)
     rules.check_object_name(request.name)
     given: Json = {key: request.header(header) for key, header in rules.HEADER_FIELDS.items()}
@@ -33,7 +34,7 @@ def header_target(request: Request) -> Target:
         "customTime": request.header("x-goog-custom-time"),
         "metadata": intake.header_metadata(request, ("x-goog-meta-", "x-amz-meta-")),
     }
-    fields = rules.new_object_fields(given)
+    fields = rules.new_object_fields(given) | header_acl(request, request.header("x-goog-acl"))
     return Target(request.bucket, request.name, fields, header_conditions(request))
 
 
@@ -89,8 +90,9 @@ async def copy_object(request: Request) -> Reply:
         raise invalid("x-goog-metadata-directive must be COPY or REPLACE.")
     if directive == "COPY":
         fields = copied_fields(source)
-        if "storageClass" in target.fields:
-            fields["storageClass"] = target.fields["storageClass"]
+        fields |= {
+            key: target.fields[key] for key in target.fields.keys() & {"storageClass", "acl"}
+        }
         target = Target(target.bucket, target.name, fields, target.conditions)
     written = request.store.objects.copy(source, target)
     result = [("LastModified", written.resource["updated"]), ("ETag", xml_etag(written.resource))]

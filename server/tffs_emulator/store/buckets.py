@@ -10,6 +10,10 @@ from tffs_emulator.store.conditions import Conditions
 from tffs_emulator.store.database import Database
 from tffs_emulator.values import Json, expect, merge_patch, now
 
+# Kept in a bucket's resource, but served by routes of their own.
+POLICY = "iamPolicy"
+NOTIFICATIONS = "notificationConfigs"
+
 _DEFAULTS = {
     "storageClass": "STANDARD",
     "softDeletePolicy": {"retentionDurationSeconds": str(7 * 24 * 3600)},
@@ -78,8 +82,11 @@ class Buckets:
         conditions.check(old)
         if "retentionPolicy" not in old:
             raise invalid("The bucket has no retention policy to lock.")
-        locked = {"retentionPolicy": old["retentionPolicy"] | {"isLocked": True}}
-        return self._save(old | locked, int(old["metageneration"]) + 1)
+        return self.amend(name, {"retentionPolicy": old["retentionPolicy"] | {"isLocked": True}})
+
+    def amend(self, name: str, checked_fields: Json) -> Json:
+        old = self.get(name)
+        return self._save(old | checked_fields, int(old["metageneration"]) + 1)
 
     def delete(self, name: str, conditions: Conditions) -> None:
         conditions.check(self.get(name))

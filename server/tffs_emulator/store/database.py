@@ -3,7 +3,7 @@
 import contextlib
 import json
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from tffs_emulator.store.blobs import Blobs, Content, Extent, parse_content
@@ -59,6 +59,7 @@ class Database:
         self.execute = self._connection.execute
         self._gained: list[Extent] = []
         self._lost: list[Extent] = []
+        self._on_commit: list[Callable[[], None]] = []
         self.blobs = Blobs(folder / _BLOBS_NAME)
         rows = self.execute(
             " UNION ALL ".join(f"SELECT content FROM {table}" for table in TABLES_WITH_CONTENT)
@@ -71,13 +72,19 @@ class Database:
         if self._connection.in_transaction:
             yield
             return
-        self._gained, self._lost = [], []
+        self._gained, self._lost, self._on_commit = [], [], []
         with self._connection:
             self.execute("BEGIN")
             yield
         # Files go only after the commit: a kill in between leaves orphans, never a hole.
         self.blobs.retain(self._gained)
         self.blobs.release(self._lost)
+        for action in self._on_commit:
+            action()
+
+    def after_commit(self, action: Callable[[], None]) -> None:
+        """Call `action` if the transaction in progress succeeds."""
+        self._on_commit.append(action)
 
     def insert_row(self, table: str, values: tuple[object, ...], content: Content) -> None:
         """Add a row whose last column refers to `content`, inside a transaction."""

@@ -1,8 +1,9 @@
 """Objects and their generations."""
 
+import functools
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -11,6 +12,7 @@ from cachetools import TTLCache
 from tffs_emulator.access import denial
 from tffs_emulator.controls import Controls
 from tffs_emulator.errors import ApiError, invalid
+from tffs_emulator.notifications import Event
 from tffs_emulator.store import rules
 from tffs_emulator.store.blobs import Content, Data, parse_content
 from tffs_emulator.store.buckets import Buckets
@@ -62,6 +64,7 @@ class Objects:
         self, database: Database, buckets: Buckets, folders: Folders, controls: Controls
     ) -> None:
         self.soft_deletes = SoftDeletes(database)
+        self.listener: Callable[[Event], None] | None = None
         self._folders = folders
         self._database = database
         self._buckets = buckets
@@ -177,7 +180,9 @@ class Objects:
         }
         if old.get("eventBasedHold") and not resource.get("eventBasedHold"):
             resource[HOLD_RELEASED] = now()
-        return self._replace(stored, resource)
+        with self._database.transaction():
+            self._announce("OBJECT_METADATA_UPDATE", resource)
+            return self._replace(stored, resource)
 
     def cool(self, stored: StoredObject, storage_class: str) -> StoredObject:
         """Change an object's class in place, as Autoclass and lifecycle rules do."""
@@ -224,30 +229,43 @@ class Objects:
     ) -> StoredObject:
         bucket = self._buckets.get(target.bucket)
         stored = StoredObject(self._describe(target, data, bucket, components), data.content)
+        successor = {"overwrittenByGeneration": stored.resource["generation"]}
+        predecessor = {"overwroteGeneration": live.resource["generation"]} if live else {}
+        gone = {source.key: source.resource for source in consumed}
         with self._database.transaction():
-            for source in consumed:
-                self._database.delete_rows("objects", _ONE_ROW, *source.key)
-            if live and all(source.key != live.key for source in consumed):
-                self._retire(live, bucket)
+            for key, resource in gone.items():
+                self._database.delete_rows("objects", _ONE_ROW, *key)
+                is_replaced = live and key == live.key
+                self._announce("OBJECT_DELETE", resource, **(successor if is_replaced else {}))
+            if live and live.key not in gone:
+                self._retire(live, bucket, **successor)
             if rules.is_hierarchical(bucket):
                 self._folders.make_parents(target.bucket, target.name)
             row = (*stored.key, True, json.dumps(stored.resource))
             self._database.insert_row("objects", row, stored.content)
+            self._announce("OBJECT_FINALIZE", stored.resource, **predecessor)
         return stored
 
-    def _retire(self, live: StoredObject, bucket: Json) -> None:
+    def _retire(self, live: StoredObject, bucket: Json, **attributes: str) -> None:
         if bucket.get("versioning", {}).get("enabled"):
-            resource = json.dumps(live.resource | {"timeDeleted": now()})
+            resource = live.resource | {"timeDeleted": now()}
             query = f"UPDATE objects SET live = 0, resource = ? WHERE {_ONE_ROW}"
-            self._database.execute(query, (resource, *live.key))
+            self._database.execute(query, (json.dumps(resource), *live.key))
+            self._announce("OBJECT_ARCHIVE", resource, **attributes)
         else:
-            self._soft_delete(live, bucket)
+            self._soft_delete(live, bucket, **attributes)
 
-    def _soft_delete(self, stored: StoredObject, bucket: Json) -> None:
+    def _soft_delete(self, stored: StoredObject, bucket: Json, **attributes: str) -> None:
         self._database.delete_rows("objects", _ONE_ROW, *stored.key)
+        self._announce("OBJECT_DELETE", stored.resource, **attributes)
         if rules.soft_delete_seconds(bucket):
             self.soft_deletes.keep(stored.resource, stored.content, bucket)
             self._controls.soft_deleted_bytes += stored.size
+
+    def _announce(self, event_type: str, resource: Json, **attributes: str) -> None:
+        if self.listener:
+            event = Event(event_type, resource, attributes)
+            self._database.after_commit(functools.partial(self.listener, event))
 
     def _limit_rate(self, mutation: _Mutation, bucket: str, name: str) -> None:
         if not self._controls.strict_limits:
@@ -284,6 +302,8 @@ class Objects:
             **{key: value for key, value in where_they_apply.items() if value},
             **target.fields,
         }
+        if "defaultObjectAcl" in bucket:
+            resource.setdefault("acl", bucket["defaultObjectAcl"])
         if rules.has_autoclass(bucket):
             resource["storageClass"] = "STANDARD"
         elif rules.is_zonal(bucket):

@@ -36,6 +36,8 @@ BUCKET_FIELDS: dict[str, type] = {
     "storageClass": str,
     "defaultEventBasedHold": bool,
     "cors": list,
+    "acl": list,
+    "defaultObjectAcl": list,
     **dict.fromkeys(
         (
             "labels", "lifecycle", "versioning", "softDeletePolicy", "billing", "encryption",

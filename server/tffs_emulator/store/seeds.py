@@ -5,13 +5,19 @@ import functools
 import hashlib
 import logging
 import mimetypes
+import os
+import stat
+import threading
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 from tffs_emulator.errors import ApiError
 from tffs_emulator.store import Store
 from tffs_emulator.store.objects import StoredObject, Target
 from tffs_emulator.store.rules import check_bucket_name, check_object_name
+
+_T = TypeVar("_T")
 
 _logger = logging.getLogger("tffs_emulator")
 _OCTETS = "application/octet-stream"
@@ -25,33 +31,65 @@ def put(
         return store.objects.write(target, draft.finish(), by_client=False)
 
 
-def seed(store: Store, data: Path, *, md5: bool, again: bool = False) -> None:
+class Abandoned(Exception):
+    """The server was told to stop while it loaded its data folder."""
+
+
+def seed(
+    store: Store,
+    data: Path,
+    *,
+    md5: bool,
+    again: bool = False,
+    stopping: threading.Event | None = None,
+) -> None:
     """Make a bucket of each folder in `data`, and an object of each regular file below it.
 
     What was loaded before and has not changed is loaded only `again`, so that a restart does not
-    undo what clients have done to it.
+    undo what clients have done to it. Once `stopping` is set, this raises `Abandoned`.
     """
-    if not data.is_dir():
-        _logger.info("no data folder at %r", str(data))
-        return
+    stopping = stopping or threading.Event()
+    folders = []
+    with _skip_if_refused(data):
+        if not data.is_dir():
+            _logger.info("no data folder at %r", str(data))
+            return
+        folders = sorted(filter(Path.is_dir, data.iterdir()))
     if again:
         store.database.execute("DELETE FROM seeds")
-    for folder in sorted(filter(Path.is_dir, data.iterdir())):
-        with _skipping_refused(folder):
+    for folder in folders:
+        with _skip_if_refused(folder):
             check_bucket_name(folder.name)
             if not _is_loaded(store, folder.name, ""):
                 _require_bucket(store, folder.name)
                 _mark_loaded(store, folder.name, "")
-            for path in sorted(folder.rglob("*")):
-                if path.is_file() and not path.is_symlink():
-                    with _skipping_refused(path):
-                        _seed_file(store, folder.name, path.relative_to(folder), path, md5)
+            for path in _until(stopping, _paths_below(folder)):
+                with _skip_if_refused(path):
+                    _seed_file(store, folder, path, md5, stopping)
 
 
-def _seed_file(store: Store, bucket: str, name: Path, path: Path, md5: bool) -> None:
-    check_object_name(name.as_posix())
-    status = path.stat()
-    key, stamp = f"{bucket}/{name.as_posix()}", f"{status.st_size} {status.st_mtime_ns}"
+def _paths_below(folder: Path) -> Iterator[Path]:
+    for parent, children, files in os.walk(folder, onerror=lambda e: _report(e.filename, e)):
+        children.sort()
+        yield from (Path(parent, name) for name in sorted(files))
+
+
+def _until(stopping: threading.Event, items: Iterable[_T]) -> Iterator[_T]:
+    for item in items:
+        if stopping.is_set():
+            raise Abandoned
+        yield item
+
+
+def _seed_file(
+    store: Store, folder: Path, path: Path, md5: bool, stopping: threading.Event
+) -> None:
+    status = path.lstat()
+    if not stat.S_ISREG(status.st_mode):
+        return
+    bucket, name = folder.name, path.relative_to(folder).as_posix()
+    check_object_name(name)
+    key, stamp = f"{bucket}/{name}", f"{status.st_size} {status.st_mtime_ns}"
     if _is_loaded(store, key, stamp):
         return
     _require_bucket(store, bucket)
@@ -59,7 +97,7 @@ def _seed_file(store: Store, bucket: str, name: Path, path: Path, md5: bool) -> 
     fields = {"contentType": content_type if content_type and not encoding else _OCTETS}
     with path.open("rb") as file:
         chunks = iter(functools.partial(file.read, 1 << 20), b"")
-        put(store, Target(bucket, name.as_posix(), fields), chunks, md5=md5)
+        put(store, Target(bucket, name, fields), _until(stopping, chunks), md5=md5)
     _mark_loaded(store, key, stamp)
 
 
@@ -78,8 +116,12 @@ def _mark_loaded(store: Store, key: str, stamp: str) -> None:
 
 
 @contextlib.contextmanager
-def _skipping_refused(path: Path) -> Iterator[None]:
+def _skip_if_refused(path: Path) -> Iterator[None]:
     try:
         yield
     except (ApiError, UnicodeEncodeError, PermissionError) as error:
-        _logger.warning("skipping %r: %s", str(path), error)
+        _report(path, error)
+
+
+def _report(path: Path | str, error: Exception) -> None:
+    _logger.warning("skipping %r: %s", str(path), error)

@@ -6,7 +6,7 @@ import logging
 import resource
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import TypeVar
 
 from aiohttp import web
@@ -15,14 +15,17 @@ from aiohttp.http import HttpProcessingError
 from tffs_emulator.controls import Controls
 from tffs_emulator.direct import DirectAccess
 from tffs_emulator.errors import ApiError
+from tffs_emulator.notifications import PUBSUB_HOST_VARIABLE
 from tffs_emulator.startup import Startup
 from tffs_emulator.store import Store
 from tffs_emulator.store.seeds import seed
 from tffs_emulator.wire.handler import Handler, authority
+from tffs_emulator.wire.pubsub import Publisher
 from tffs_emulator.wire.tls import server_context
 
 _T = TypeVar("_T")
 
+_logger = logging.getLogger("tffs_emulator")
 _MAX_LINE_BYTES = 16 * 1024
 _BACKLOG = 1024
 _WILDCARDS = {"0.0.0.0": "127.0.0.1", "": "127.0.0.1", "::": "::1"}
@@ -36,11 +39,21 @@ class Server:
         self._startup = startup
         self._controls = controls
         self._started: Future[None] = Future()
+        self._abandoned = threading.Event()
         _raise_open_file_limit()
         self._thread = threading.Thread(
             target=lambda: asyncio.run(self._main()), name="tffs-emulator", daemon=True
         )
-        self._thread.start()
+        try:
+            self._thread.start()
+            # A signal that lands on another thread does not end a wait.
+            while not wait([self._started], timeout=0.2).done:
+                pass
+        except KeyboardInterrupt:
+            self._abandoned.set()
+            if self._thread.ident and not self._started.exception():  # It had already loaded.
+                self.stop()
+            raise
         self._started.result()
 
     def call(self, function: Callable[[DirectAccess], _T]) -> _T:
@@ -48,7 +61,7 @@ class Server:
 
         async def run() -> _T:
             try:
-                return function(DirectAccess(self._store, self._controls, self.urls[0]))
+                return function(self._access)
             except ApiError as error:
                 raise ValueError(error.message) from None
 
@@ -78,7 +91,9 @@ class Server:
                 stack.push_async_callback(_drop_connections, server)
                 sockets = [await self._bind(server, scheme, stack) for scheme in startup.ports]
                 if controls.data:
-                    seed(self._store, controls.data, md5=controls.md5)
+                    seed(self._store, controls.data, md5=controls.md5, stopping=self._abandoned)
+                self._access = DirectAccess(self._store, controls, self.urls[0])
+                self._start_notifications(stack)
                 for bound in sockets:
                     await bound.start_serving()
                 self._started.set_result(None)
@@ -87,6 +102,15 @@ class Server:
             if self._started.done():
                 raise
             self._started.set_exception(error)
+
+    def _start_notifications(self, stack: contextlib.AsyncExitStack) -> None:
+        host, from_flags = self._startup.pubsub_host, self._startup.notification
+        if host:
+            publisher = Publisher(host, from_flags, self._access)
+            stack.push_async_callback(publisher.close)
+            self._store.objects.listener = publisher.announce
+        elif from_flags:
+            _logger.warning("no event will be published: %s is not set", PUBSUB_HOST_VARIABLE)
 
     async def _bind(
         self, server: web.Server, scheme: str, stack: contextlib.AsyncExitStack
