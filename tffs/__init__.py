@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from tffs.checkpoints.save import save
     from tffs.checkpoints.training.manager import CheckpointManager
     from tffs.filesystem.gcs_only import register
+    from tffs.operations.fetch import fetch
 
 __all__ = [
     "Checkpoint",
@@ -24,6 +25,7 @@ __all__ = [
     "Options",
     "Tensor",
     "errors",
+    "fetch",
     "follow",
     "gfile",
     "load",
@@ -39,6 +41,7 @@ _HOMES = {
     "Entry": "tffs.checkpoints.checkpoint",
     "CheckpointManager": "tffs.checkpoints.training.manager",
     "Tensor": "tffs.checkpoints.arrays.tensor",
+    "fetch": "tffs.operations.fetch",
     "load": "tffs.checkpoints.load",
     "open_checkpoint": "tffs.checkpoints.load",
     "register": "tffs.filesystem.gcs_only",

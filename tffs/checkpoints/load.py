@@ -18,6 +18,7 @@ from tffs.checkpoints.read.pieces import prepare
 from tffs.checkpoints.read.progress import ProgressArgument
 from tffs.core import paths
 from tffs.errors import AbortedError, InvalidArgumentError
+from tffs.operations.cached_reads import through_disk_cache
 from tffs.storage import get_storage
 
 _READINGS = 5
@@ -34,7 +35,7 @@ def open_checkpoint(
     """Read the index of a checkpoint in any format: a file, a prefix or a folder."""
     resolved = paths.resolve(url)
     chosen = get_framework(resolved, framework, device)
-    sources = Sources(get_storage(storage_options, resolved).backend(resolved))
+    sources = Sources(through_disk_cache(get_storage(storage_options, resolved), resolved))
     try:
         return Checkpoint(find_index(sources, resolved), sources, chosen)
     except BaseException:
