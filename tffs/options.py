@@ -93,7 +93,7 @@ class Options:
     requester_pays: bool | str = False
     retry_timeout: float = 120.0
     idle_timeout: float = 10.0
-    concurrency: int = 32
+    concurrency: int | None = None
     buffer_memory: int = 256 * MIB
     append_mode: str = "compose"
     append_close_waits: bool = True
@@ -110,7 +110,8 @@ class Options:
 
     def __post_init__(self) -> None:
         for name in _LIMITS:
-            _check_number(name, name, getattr(self, name))
+            if name != "concurrency" or self.concurrency is not None:
+                _check_number(name, name, getattr(self, name))
         _check_append_mode("append_mode", self.append_mode)
         for name in ("append_close_waits", "append_keeps_generations", "read_only", "fast_tls"):
             if not isinstance(getattr(self, name), bool):
@@ -166,7 +167,7 @@ def read_options(given: StorageOptions) -> Options:
 
 def parse_option(name: str, text: str) -> Any:
     """The number or truth value that `text` spells, if the option takes one."""
-    if isinstance(getattr(Options(), name, None), int | float):
+    if name in _LIMITS or isinstance(getattr(Options(), name, None), bool):
         with suppress(ValueError):
             value = json.loads(text.lower())
             if name != "requester_pays" or isinstance(value, bool):  # A project may be a number.

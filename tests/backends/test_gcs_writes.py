@@ -18,9 +18,11 @@ def append(data, name="log", **options):
 
 
 def test_a_small_file_takes_one_request_each_way(gcs, fs):
-    fs.pipe("bucket/f", b"data")
-    assert fs.cat("bucket/f") == b"data"
-    assert [request.call for request in gcs.requests] == ["upload", "download"]
+    for _ in range(2):  # The first read learns whether a ranged reply has a checksum.
+        before = len(gcs.requests)
+        fs.pipe("bucket/f", b"data")
+        assert fs.cat("bucket/f") == b"data"
+    assert [request.call for request in gcs.requests[before:]] == ["upload", "download"]
 
 
 @pytest.mark.parametrize("size", [4, 20 * MIB])

@@ -23,7 +23,7 @@ def test_a_passing_refusal_is_retried(gcs, fs, status):
 @pytest.mark.parametrize("kind", ["cut", "stall"])
 @pytest.mark.parametrize("skip", [0, 2])
 def test_a_broken_reply_resumes_where_it_stopped(gcs, fs, kind, skip):
-    gcs.inject(Fault(kind, call="download", after=MIB, skip=skip))
+    gcs.inject(Fault(kind, call="download", after=MIB // 4, skip=skip))
     assert (fs.cat("bucket/f"), gcs.faults_fired) == (DATA, 1)
     assert downloaded(gcs) == len(DATA)
     assert all("generation" in request.query for request in calls(gcs, "download")[1:])

@@ -90,7 +90,7 @@ def test_a_scan_is_parallel_and_fetches_each_byte_once(gcs):
         assert get_storage().budget.used >= 8 * MIB
         assert start + b"".join(iter(lambda: file.read(MIB), b"")) == data
     assert downloaded(gcs) == len(data)
-    assert len(gcs.requests) < 40
+    assert len(gcs.requests) < len(data) // (400 * KIB)
 
 
 def test_random_reads_stay_small(gcs):

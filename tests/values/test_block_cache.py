@@ -1,3 +1,4 @@
+import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -23,20 +24,14 @@ class Setting:
         return self.content[offset : offset + size]
 
     def read(self, offset, size, name="a", version="1"):
-        return self.cache.read(name, version, offset, size, self.fetch)
+        skipped = offset % self.cache.block_size
+        blocks = self.cache.blocks(name, version, offset - skipped, offset + size, self.fetch)
+        return b"".join(blocks)[skipped : skipped + size]
 
 
 def test_it_is_on_only_with_a_block_size_and_a_budget():
     sizes = [(0, 0), (16, 0), (0, 32), (16, 32)]
     assert [Setting(*pair).cache.enabled for pair in sizes] == [False, False, False, True]
-
-
-@pytest.mark.parametrize("sizes", [(1, 0), (0, 1), (0, 0), (1000, 1000)])
-def test_when_off_or_too_small_a_read_passes_through(sizes):
-    it = Setting(*sizes)
-    assert it.read(42, 1024) == it.content[42:1066]
-    assert it.read(7, 0) == b""
-    assert (it.fetches, it.cache.size) == ([(42, 1024)], 0)
 
 
 @pytest.mark.parametrize("block", [2, 3, 4])
@@ -54,27 +49,25 @@ def test_a_kept_block_is_not_fetched_again():
     assert it.fetches == [(offset, 16) for offset in range(0, 4096, 16)]
 
 
-def test_only_a_read_that_starts_past_the_end_is_out_of_range():
+def test_a_read_stops_at_the_end_of_the_file():
     it = Setting(16, 16, content=bytes(24))
     assert len(it.read(0, 16)) == 16
-    with pytest.raises(errors.OutOfRangeError):
-        it.read(28, 4)
+    assert it.read(28, 4) == b""
     assert len(it.read(16, 16)) == 8
     assert it.fetches == [(0, 16), (16, 16)]
 
 
 def test_a_read_far_past_the_end_does_not_spoil_the_last_block():
     it = Setting(16, 64, content=bytes(24))
-    with pytest.raises(errors.OutOfRangeError):
-        it.read(160, 4)
+    assert it.read(160, 4) == b""
     assert len(it.read(16, 16)) == 8
 
 
 def test_a_short_block_before_a_kept_one_is_inconsistent():
     cache = Setting(16, 32).cache
-    assert cache.read("a", "1", 16, 16, lambda *_: b"x") == b"x"
+    assert cache.blocks("a", "1", 16, 32, lambda *_: b"x") == [b"x"]
     with pytest.raises(errors.InternalError):
-        cache.read("a", "1", 0, 16, lambda *_: b"x")
+        cache.blocks("a", "1", 0, 16, lambda *_: b"x")
 
 
 def test_the_least_recently_used_block_goes():
@@ -173,3 +166,32 @@ def test_a_new_version_drops_the_old_blocks():
     it = Setting(16, 32)
     counts = [it.read(0, 1, version=version) and len(it.fetches) for version in ("1", "1", "2")]
     assert (counts, it.cache.size) == ([1, 1, 2], 16)
+
+
+def test_nobody_waits_for_a_fetch_that_a_signal_handler_may_have_interrupted():
+    it = Setting(16, 32)
+
+    def as_a_handler_would():
+        it.during_fetch = lambda: None
+        with ThreadPoolExecutor(1) as pool:
+            assert pool.submit(it.read, 0, 8).result(10) == it.read(0, 8) == it.content[:8]
+
+    it.during_fetch = as_a_handler_would
+    assert (it.read(0, 16), it.cache.size) == (it.content[:16], 16)
+
+
+def test_threads_that_read_and_invalidate_get_their_version_and_leave_the_size_right():
+    cache = BlockCache(8, 64, 0, Counters())
+
+    def work(seed):
+        dice = random.Random(seed)
+        for _ in range(2000):
+            name, version, at = dice.choice("abc"), dice.choice("12"), 8 * dice.randrange(9)
+            block = f"{name}{version}{at:6}".encode()
+            assert cache.blocks(name, version, at, at + 8, lambda *_, it=block: it) == [block]
+            if dice.random() < 0.1:
+                cache.remove_file(name)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(4)))
+    assert cache.size == sum(map(len, cache._blocks.values())) <= 64

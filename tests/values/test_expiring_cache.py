@@ -12,37 +12,30 @@ def make(age, entries, now=(0,)):
     return ExpiringLRUCache(age, entries, Counters(), lambda: now[0])
 
 
+def ask(cache, key, fresh):
+    return cache.lookup_or_compute(key, lambda: fresh)
+
+
 def test_an_age_of_zero_stores_nothing():
     cache = make(0, 4)
-    cache.insert("a", 1)
-    assert cache.lookup("a") is None
-    assert [cache.lookup_or_compute("a", lambda n=n: n) for n in (0, 1)] == [0, 1]
+    assert [ask(cache, "a", fresh) for fresh in (0, 1)] == [0, 1]
 
 
-def test_an_entry_is_valid_up_to_its_age_which_only_an_insert_restarts():
-    now = [1]
-    cache = make(1, 0, now)
+def test_an_entry_is_valid_up_to_its_age_which_a_hit_does_not_restart():
+    now = [0]
+    cache = make(2, 0, now)
+    assert [ask(cache, "a", now[0]) for now[0] in range(7)] == [0, 0, 0, 3, 3, 3, 6]
 
-    def at(time):
-        now[0] = time
-        return cache.lookup("a")
 
-    cache.insert("a", 41)
-    assert at(2) == 41
-    cache.insert("a", 42)
-    assert [at(3), at(4)] == [42, None]
-    cache.insert("a", 43)
-    assert [at(4), at(5), at(6)] == [43, 43, None]
+def test_expired_entries_go_even_without_a_limit():
+    now = [0]
+    cache = make(2, 0, now)
+    for now[0] in range(100):
+        ask(cache, now[0], "value")
+    assert len(cache._entries) == 3
 
 
 def test_the_least_recently_used_entry_goes():
-    cache = make(1, 4)
-    for key in "abcde":
-        cache.insert(key, key)
-    assert [cache.lookup(key) for key in "abcde"] == [None, *"bcde"]
-
-
-def test_a_miss_computes():
     cache, counter = make(2, 4), itertools.count()
     values = [cache.lookup_or_compute(key, counter.__next__) for key in "aabcdebcda"]
     assert values == [0, 0, 1, 2, 3, 4, 1, 2, 3, 5]
@@ -55,17 +48,13 @@ def test_a_failure_is_not_stored():
     assert cache.lookup_or_compute("a", lambda: 7) == 7
 
 
-def test_delete_says_whether_the_key_was_held_and_clear_drops_all():
-    now = [0]
-    cache = make(1, 4, now)
-    for key in "abc":
-        cache.insert(key, 1)
-    assert [cache.delete("a"), cache.lookup("a"), cache.delete("a")] == [True, None, False]
-    now[0] = 9
-    assert cache.delete("b")
-    cache.insert("d", 1)
+def test_delete_drops_one_entry_and_clear_drops_all():
+    cache = make(1, 4)
+    assert [ask(cache, key, 1) for key in "ab"] == [1, 1]
+    cache.delete("a")
+    assert [ask(cache, key, 2) for key in "ab"] == [2, 1]
     cache.clear()
-    assert cache.lookup("d") is None
+    assert [ask(cache, key, 3) for key in "ab"] == [3, 3]
 
 
 def test_one_slow_key_is_computed_once_and_stalls_no_other():
@@ -86,4 +75,4 @@ def test_one_slow_key_is_computed_once_and_stalls_no_other():
 def test_a_value_invalidated_while_it_was_computed_is_not_stored():
     cache = make(9, 0)
     assert cache.lookup_or_compute("a", lambda: cache.delete("a") or "old") == "old"
-    assert cache.lookup("a") is None
+    assert ask(cache, "a", "new") == "new"

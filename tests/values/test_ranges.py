@@ -1,11 +1,9 @@
-import itertools
-
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support import noise
 from tffs.core.checksums import combine, crc32c
-from tffs.core.ranges import clamp, fill_from_memory, plan_requests
+from tffs.core.ranges import clamp, cut, fill_from_memory, join_targets
 
 CONTENT = noise(400)
 spans = st.lists(st.tuples(st.integers(0, 300), st.integers(0, 100)), max_size=12)
@@ -13,6 +11,10 @@ spans = st.lists(st.tuples(st.integers(0, 300), st.integers(0, 100)), max_size=1
 
 def targets_for(wanted):
     return [(offset, memoryview(bytearray(size))) for offset, size in wanted]
+
+
+def plan(targets, size, max_gap):
+    return [part for run in join_targets(targets, max_gap) for part in cut(run, lambda: size)]
 
 
 def assert_filled(targets):
@@ -23,8 +25,8 @@ def assert_filled(targets):
 @given(spans, st.integers(1, 120), st.integers(0, 40))
 def test_planned_requests_fill_every_target_within_their_limits(wanted, size, max_gap):
     targets = targets_for(wanted)
-    for request in plan_requests(targets, itertools.repeat(size), max_gap):
-        assert 0 < request.size <= size + max_gap
+    for request in plan(targets, size, max_gap):
+        assert 0 < request.size <= size * 1.25 + max_gap
         position = request.start
         for offset, buffer in request.targets:
             assert 0 <= offset - position <= max_gap
@@ -36,7 +38,7 @@ def test_planned_requests_fill_every_target_within_their_limits(wanted, size, ma
 
 def test_requests_follow_bytes_and_not_targets():
     targets = targets_for((offset, 8) for offset in range(0, 100_000, 10))
-    assert len(plan_requests(targets, itertools.repeat(25_000), max_gap=2)) == 4
+    assert len(plan(targets, 25_000, max_gap=2)) == 4
 
 
 @given(spans, st.integers(0, 300), st.integers(0, 100))

@@ -1,6 +1,5 @@
 """Any other fsspec URL, read-only."""
 
-import itertools
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -14,11 +13,10 @@ from tffs.core.backend import Backend
 from tffs.core.ranges import Request
 from tffs.core.stat import Stat
 from tffs.core.statuses import from_os_error
-from tffs.options import KIB, MIB
+from tffs.options import KIB
 from tffs.runtime.random_access import RandomAccessFile, past_end
 from tffs.runtime.workers import Pool
 
-_pool = Pool(8)
 # Other filesystems often raise these without an errno.
 _BY_BUILTIN: dict[type[Exception], type[errors.StatusError]] = {
     FileNotFoundError: errors.NotFoundError,
@@ -50,7 +48,7 @@ def _describe(url: str, info: Mapping[str, Any]) -> Stat:
 
 
 class _ForeignFile(RandomAccessFile):
-    max_gap = 64 * KIB
+    max_gap, pool = 64 * KIB, Pool(8)
 
     def __init__(self, stat: Stat, filesystem: Any, path: str) -> None:
         super().__init__(stat)
@@ -74,12 +72,6 @@ class _ForeignFile(RandomAccessFile):
     def _cat(self, request: Request) -> memoryview:
         data = self._filesystem.cat_file(self._path, start=request.start, end=request.stop)
         return memoryview(data)
-
-    def pool_for(self, request: Request) -> Pool:
-        return _pool
-
-    def request_sizes(self, total: int) -> Iterator[int]:
-        return itertools.repeat(16 * MIB)
 
 
 class ForeignBackend(Backend):

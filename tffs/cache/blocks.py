@@ -1,41 +1,32 @@
-"""An LRU cache of files' blocks, within a byte budget and a maximum staleness."""
+"""An LRU cache of files' blocks, within a byte budget and a maximum staleness.
 
-import threading
+It takes no lock, so a signal handler may use it. A block belongs to one version of one file, so
+the worst that a race can do is to drop a block or to fetch it twice.
+"""
+
 import time
+from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-
-from cachetools import LRUCache
+from threading import Thread
 
 from tffs.cache.flights import Flight
-from tffs.errors import InternalError, OutOfRangeError
-from tffs.runtime.counters import Counters
+from tffs.errors import InternalError
+from tffs.runtime.counters import Counters, Tally
 from tffs.runtime.fork import PerProcess
 
 Fetcher = Callable[[int, int], bytes]
 """Given an offset and a size, returns those bytes: fewer only where the file ends."""
 
-_Key = tuple[str, int]
 
-
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class _File:
+    name: str
     version: str
     fetched_at: dict[int, float] = field(default_factory=dict)
-    """By block offset, oldest first."""
+    """By block offset."""
     flights: dict[int, Flight[bytes]] = field(default_factory=dict)
-
-
-class _Blocks(LRUCache[_Key, bytes]):
-    def __init__(self, max_size: int, on_eviction: Callable[[_Key], None]) -> None:
-        super().__init__(max_size, getsizeof=len)
-        self._on_eviction = on_eviction
-
-    def popitem(self) -> tuple[_Key, bytes]:
-        key, block = super().popitem()
-        self._on_eviction(key)
-        return key, block
 
 
 class BlockCache(PerProcess):
@@ -55,146 +46,122 @@ class BlockCache(PerProcess):
         super().__init__()
 
     def _reset(self) -> None:
-        self._lock = threading.RLock()
         self._files: dict[str, _File] = {}
-        self._blocks = _Blocks(self.max_size, self._forget)
-        self._pruning = False
+        self._blocks: OrderedDict[tuple[_File, int], bytes] = OrderedDict()
+        self._size = Tally()
+        self._is_pruning = False
 
     @property
     def size(self) -> int:
-        return int(self._blocks.currsize)
+        return self._size.value
 
     def holds(self, name: str) -> bool:
         return name in self._files
-
-    def read(self, name: str, version: str, offset: int, size: int, fetch: Fetcher) -> bytes:
-        """Up to `size` bytes; OutOfRangeError if the read starts at or past the end."""
-        if size == 0:
-            return b""
-        if not self.enabled or size > self.max_size:
-            return fetch(offset, size)
-        first = offset - offset % self.block_size
-        blocks = self.blocks(name, version, first, offset + size, fetch)
-        data = b"".join(blocks)[offset - first : offset - first + size]
-        if not data:
-            raise OutOfRangeError(name, f"offset {offset} is at or past the end")
-        return data
 
     def blocks(self, name: str, version: str, start: int, stop: int, fetch: Fetcher) -> list[bytes]:
         """The blocks from aligned `start` that cover up to `stop`, or to the end of the file."""
         found: list[bytes] = []
         while start < stop and (not found or len(found[-1]) == self.block_size):
-            more = self._next_blocks(name, version, start, stop, fetch)
+            more = self._next_blocks(self._current(name, version, start), start, stop, fetch)
             found += more
             start += len(more) * self.block_size
         return found
 
-    def _next_blocks(
-        self, name: str, version: str, start: int, stop: int, fetch: Fetcher
-    ) -> list[bytes]:
-        with self._lock:
-            file = self._current(name, version, start)
-            block, flight = self._blocks.get((name, start)), file.flights.get(start)
-            claimed: dict[int, Flight[bytes]] = {}
-            # Adjacent missing blocks share a fetch, since each fetch costs a round trip.
-            for offset in range(start, stop, self.block_size):
-                if offset in file.fetched_at or offset in file.flights:
-                    break
-                claimed[offset] = file.flights[offset] = Flight()
-        if claimed:
-            return self._fetch(name, file, claimed, fetch)
-        if flight is not None:
-            block = flight.wait()
-        if block is None:
-            return []
-        self._counters.add("cache_hits")
-        return [block]
-
     def _current(self, name: str, version: str, offset: int) -> _File:
         file = self._files.get(name)
-        if file is None or file.version != version or self._is_stale(file.fetched_at.get(offset)):
+        if file and (file.version != version or self._is_stale(file.fetched_at.get(offset))):
             self.remove_file(name)
-            file = self._files[name] = _File(version)
-        return file
+        file = self._files.setdefault(name, own := _File(name, version))
+        return file if file.version == version else own
 
     def _is_stale(self, fetched_at: float | None) -> bool:
         return fetched_at is not None and 0 < self._max_staleness < self._clock() - fetched_at
 
-    def _fetch(
-        self, name: str, file: _File, claimed: dict[int, Flight[bytes]], fetch: Fetcher
-    ) -> list[bytes]:
+    def _next_blocks(self, file: _File, start: int, stop: int, fetch: Fetcher) -> list[bytes]:
+        block, own = self._blocks.get((file, start)), Flight[bytes]()
+        if block is None and (flight := file.flights.setdefault(start, own)) is not own:
+            block = flight.wait()
+        if block is not None:
+            with suppress(KeyError):
+                self._blocks.move_to_end((file, start))
+            self._counters.add("cache_hits")
+            return [block]
+        claimed = {start: own}
+        # Adjacent missing blocks share a fetch, since each fetch costs a round trip.
+        for offset in range(start + self.block_size, stop, self.block_size):
+            own = Flight()
+            if offset in file.fetched_at or file.flights.setdefault(offset, own) is not own:
+                break
+            claimed[offset] = own
+        return self._fetch(file, claimed, fetch)
+
+    def _fetch(self, file: _File, claimed: dict[int, Flight[bytes]], fetch: Fetcher) -> list[bytes]:
         start, size = min(claimed), self.block_size
-        self._counters.add("cache_misses", len(claimed))
         try:
+            self._counters.add("cache_misses", len(claimed))
             data = fetch(start, len(claimed) * size)
+            if len(data) < len(claimed) * size:
+                self._check_end(file, start + len(data))
             blocks = {at: data[at - start : at - start + size] for at in claimed}
-            with self._lock:
-                if len(data) < len(claimed) * size:
-                    self._check_end(name, file, start + len(data))
-                self._store(name, file, blocks)
-            for offset, flight in claimed.items():
-                flight.succeed(blocks[offset])
+            for offset, block in blocks.items():
+                self._store(file, offset, block)
+                claimed[offset].succeed(block)
         except BaseException as error:
             for flight in claimed.values():
                 flight.fail(error)
             raise
         finally:
-            with self._lock:
-                for offset in claimed:
-                    del file.flights[offset]
-                self._drop_if_empty(name, file)
+            for offset in claimed:
+                file.flights.pop(offset, None)
+            self._forget_if_empty(file)
         return list(blocks.values())
 
-    def _check_end(self, name: str, file: _File, end: int) -> None:
-        if any(offset >= end for offset in file.fetched_at):
-            self.remove_file(name)
-            raise InternalError(name, f"the file ends at {end}, yet a later block was read")
+    def _check_end(self, file: _File, end: int) -> None:
+        if max(file.fetched_at.copy(), default=-1) >= end:
+            self.remove_file(file.name)
+            raise InternalError(file.name, f"the file ends at {end}, yet a later block was read")
 
-    def _store(self, name: str, file: _File, blocks: dict[int, bytes]) -> None:
-        if self._files.get(name) is not file:  # It was invalidated during the fetch.
+    def _store(self, file: _File, offset: int, block: bytes) -> None:
+        if not block or self._blocks.setdefault((file, offset), block) is not block:
             return
-        for offset, block in blocks.items():
-            if block:
-                self._blocks[name, offset] = block
-                file.fetched_at[offset] = self._clock()
-        if self._max_staleness and not self._pruning:
+        self._size.add(len(block))
+        file.fetched_at[offset] = self._clock()
+        if self._files.get(file.name) is not file:  # It was invalidated during the fetch.
+            self._drop(file, offset)
+        with suppress(KeyError):
+            while self.size > self.max_size:
+                (holder, at), evicted = self._blocks.popitem(last=False)
+                self._size.add(-len(evicted))
+                holder.fetched_at.pop(at, None)
+                self._forget_if_empty(holder)
+        if self._max_staleness and not self._is_pruning:
+            self._is_pruning = True
             with suppress(RuntimeError):  # No thread starts once the interpreter is exiting.
-                threading.Thread(target=self._prune_while_filled, daemon=True).start()
-                self._pruning = True
+                Thread(target=self._prune_while_filled, daemon=True).start()
 
-    def _forget(self, key: _Key) -> None:
-        name, offset = key
-        del self._files[name].fetched_at[offset]
-        self._drop_if_empty(name, self._files[name])
+    def _drop(self, file: _File, offset: int) -> None:
+        file.fetched_at.pop(offset, None)
+        self._size.add(-len(self._blocks.pop((file, offset), b"")))
 
-    def _drop_if_empty(self, name: str, file: _File) -> None:
-        if self._files.get(name) is file and not file.fetched_at and not file.flights:
-            del self._files[name]
+    def _forget_if_empty(self, file: _File) -> None:
+        if self._files.get(file.name) is file and not (file.fetched_at or file.flights):
+            self.remove_file(file.name)
 
     def remove_file(self, name: str) -> None:
         """Drop a file's blocks, and disown its fetches under way."""
-        with self._lock:
-            if file := self._files.pop(name, None):
-                for offset in file.fetched_at:
-                    del self._blocks[name, offset]
+        if file := self._files.pop(name, None):
+            for offset in file.fetched_at.copy():
+                self._drop(file, offset)
 
     def clear(self) -> None:
-        with self._lock:
-            for name in list(self._files):
-                self.remove_file(name)
-
-    def prune(self) -> None:
-        """Drop every file that has a stale block."""
-        with self._lock:
-            for name, file in list(self._files.items()):
-                if self._is_stale(next(iter(file.fetched_at.values()), None)):
-                    self.remove_file(name)
+        for name in self._files.copy():
+            self.remove_file(name)
 
     def _prune_while_filled(self) -> None:
-        while True:
+        """Each second, drop every file that has a stale block."""
+        while self._files:
             time.sleep(1)
-            with self._lock:
-                self.prune()
-                if not self._files:
-                    self._pruning = False
-                    return
+            for name, file in self._files.copy().items():
+                if self._is_stale(min(file.fetched_at.copy().values(), default=None)):
+                    self.remove_file(name)
+        self._is_pruning = False

@@ -1,13 +1,13 @@
-"""An LRU cache whose entries expire."""
+"""An LRU cache whose entries expire.
 
-import math
-import threading
+Each change is one call on an OrderedDict, with no lock, so a signal handler may use the cache.
+"""
+
 import time
+from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from typing import Generic, TypeVar
-
-from cachetools import Cache, TLRUCache
 
 from tffs.cache.flights import Flight
 from tffs.runtime.counters import Counters
@@ -32,74 +32,51 @@ class ExpiringLRUCache(PerProcess, Generic[_Value]):
         super().__init__()
 
     def _reset(self) -> None:
-        self._lock = threading.Lock()
-        self._flights: dict[Hashable, Flight[_Value]] = {}
-        self._entries: TLRUCache[Hashable, _Value] = TLRUCache(
-            self._max_entries or math.inf,
-            # An entry of exactly the maximum age is still valid.
-            lambda _key, _value, now: math.nextafter(now + self._max_age, math.inf),
-            self._clock,
-        )
-
-    def lookup(self, key: Hashable) -> _Value | None:
-        with self._lock:
-            return self._get(key)
-
-    def _get(self, key: Hashable) -> _Value | None:
-        try:
-            return self._entries[key]
-        except KeyError:
-            return None
-
-    def insert(self, key: Hashable, value: _Value) -> None:
-        if self.enabled:
-            with self._lock:
-                self._entries[key] = value
+        # An entry is made before its value is computed, so `delete` also disowns a computation.
+        self._entries: OrderedDict[Hashable, Flight[tuple[float, _Value]]] = OrderedDict()
 
     def lookup_or_compute(self, key: Hashable, compute: Callable[[], _Value]) -> _Value:
-        """Compute a missing value once, outside the lock. A failure is not stored."""
+        """Compute a missing value once for all who ask. A failure is not stored."""
         if not self.enabled:
             return compute()
-        while True:
-            with self._lock:
-                value, flight = self._get(key), self._flights.get(key)
-                if value is None and flight is None:
-                    flight = self._flights[key] = Flight()
-                    break
-            if value is None and flight is not None:
-                value = flight.wait()
-            if value is not None:
+        own: Flight[tuple[float, _Value]] = Flight()
+        if (found := self._entries.setdefault(key, own)) is not own:
+            if (entry := found.wait()) and not self._has_expired(entry[0]):
                 self._counters.add("stat_cache_hits")
-                return value
-        self._counters.add("stat_cache_misses")
+                self._mark_used(key)
+                return entry[1]
+            self._entries[key] = own
         try:
+            self._counters.add("stat_cache_misses")
             value = compute()
-            return value
         except BaseException as error:
-            flight.fail(error)
+            if self._entries.get(key) is own:
+                self.delete(key)
+            own.fail(error)
             raise
-        finally:
-            self._land(key, flight, value)
+        own.succeed((self._clock(), value))
+        self._mark_used(key)
+        self._trim()
+        return value
 
-    def _land(self, key: Hashable, flight: Flight[_Value], value: _Value | None) -> None:
-        with self._lock:
-            if self._flights.get(key) is flight:  # Otherwise it was invalidated meanwhile.
-                del self._flights[key]
-                if value is not None:
-                    self._entries[key] = value
-        if value is not None:
-            flight.succeed(value)
+    def _has_expired(self, stored_at: float) -> bool:
+        return self._clock() - stored_at > self._max_age
 
-    def delete(self, key: Hashable) -> bool:
-        """Drop an entry, and say whether one was held, expired or not."""
-        with self._lock:
-            self._flights.pop(key, None)
-            held = Cache.__contains__(self._entries, key)
-            with suppress(KeyError):  # Raised for an expired entry too, after dropping it.
-                del self._entries[key]
-            return held
+    def _mark_used(self, key: Hashable) -> None:
+        with suppress(KeyError):
+            self._entries.move_to_end(key)
+
+    def _trim(self) -> None:
+        with suppress(KeyError, StopIteration, RuntimeError):  # Another thread got in between.
+            while True:
+                oldest = next(iter(self._entries.values())).value
+                is_full = 0 < self._max_entries < len(self._entries)
+                if not (is_full or (oldest and self._has_expired(oldest[0]))):
+                    return
+                self._entries.popitem(last=False)
+
+    def delete(self, key: Hashable) -> None:
+        self._entries.pop(key, None)
 
     def clear(self) -> None:
-        with self._lock:
-            self._flights.clear()
-            self._entries.clear()
+        self._entries.clear()

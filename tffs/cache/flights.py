@@ -1,10 +1,10 @@
 """One computation per key, however many threads ask."""
 
-import threading
 from typing import Generic, TypeVar
 
 from tffs.errors import CancelledError
-from tffs.runtime.workers import TICK, check_cancelled
+from tffs.runtime.signals import on_main_thread
+from tffs.runtime.workers import Bell
 
 _Value = TypeVar("_Value")
 
@@ -13,24 +13,29 @@ class Flight(Generic[_Value]):
     """A value that one thread is fetching while others wait."""
 
     def __init__(self) -> None:
-        self._landed = threading.Event()
-        self._value: _Value | None = None
+        self.value: _Value | None = None
         self._error: BaseException | None = None
+        self._bell = Bell()
+        # Nobody waits for the main thread: a signal handler on top of it may be waiting for them.
+        self._is_awaited = not on_main_thread()
 
     def succeed(self, value: _Value) -> None:
-        self._value = value
-        self._landed.set()
+        self.value = value
+        self._land()
 
     def fail(self, error: BaseException) -> None:
         # One caller's Ctrl-C or cancellation is not the others' failure: they fetch anew.
         if isinstance(error, Exception) and not isinstance(error, CancelledError):
             self._error = error
-        self._landed.set()
+        self._land()
+
+    def _land(self) -> None:
+        self._is_awaited = False
+        self._bell.ring()
 
     def wait(self) -> _Value | None:
-        """The value, or None if its fetcher gave up. Raises what the fetch raised."""
-        while not self._landed.wait(TICK):
-            check_cancelled()
+        """The value, or None if the caller must fetch it. Raises what the fetch raised."""
+        self._bell.wait_until(lambda: not self._is_awaited)
         if self._error is not None:
             raise self._error
-        return self._value
+        return self.value

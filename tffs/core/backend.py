@@ -21,7 +21,7 @@ from tffs.errors import (
 )
 
 if TYPE_CHECKING:
-    from tffs.runtime.random_access import RandomAccessFile
+    from tffs.runtime.random_access import Prober, RandomAccessFile
 
 ABSENT = "0"
 """The version of a file that does not exist."""
@@ -126,7 +126,7 @@ class Backend(ABC):
     """Whether a file has a content type and metadata."""
     file_concurrency = 1
     """How many files to stat, list or delete at once."""
-    prober: Any = None
+    prober: "Prober | None" = None
     """Opens many files at once without a thread for each, if the backend can."""
 
     # Required.

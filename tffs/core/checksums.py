@@ -49,6 +49,27 @@ def decode(text: str | None) -> int | None:
     return int.from_bytes(binascii.a2b_base64(text), "big") if text else None
 
 
+class Spans:
+    """The checksums of a file's spans, joined as they meet."""
+
+    def __init__(self) -> None:
+        self._by_start: dict[int, tuple[int, int]] = {}
+        self._start_by_stop: dict[int, int] = {}
+
+    def add(self, start: int, stop: int, checksum: int) -> tuple[int, int, int]:
+        """Record a span, and return the run that it is now part of."""
+        if start in self._by_start or stop in self._start_by_stop:
+            return start, stop, checksum  # Read before; the first reading stays in its run.
+        if (before := self._start_by_stop.pop(start, None)) is not None:
+            checksum = combine(self._by_start.pop(before)[1], checksum, stop - start)
+            start = before
+        if after := self._by_start.pop(stop, None):
+            del self._start_by_stop[after[0]]
+            checksum, stop = combine(checksum, after[1], after[0] - stop), after[0]
+        self._by_start[start], self._start_by_stop[stop] = (stop, checksum), start
+        return start, stop, checksum
+
+
 def _multiply(left: int, right: int) -> int:
     product = 0
     while left:

@@ -1,7 +1,7 @@
 """Planning reads: which requests fill which buffers. No I/O."""
 
-import io
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from operator import itemgetter
 
@@ -22,30 +22,36 @@ class Request:
         return self.stop - self.start
 
 
-def plan_requests(targets: Iterable[Target], sizes: Iterable[int], max_gap: int) -> list[Request]:
-    """Cover `targets` with requests of at most the next of `sizes` each.
-
-    Neighbours share a request across a gap of up to `max_gap` bytes; long targets are split.
-    """
-    requests: list[Request] = []
-    limits = iter(sizes)
-    last, limit = Request(0, 0, []), 0
+def join_targets(targets: Iterable[Target], max_gap: int) -> list[Request]:
+    """Cover `targets` with runs: neighbours share one across a gap of up to `max_gap` bytes."""
+    runs: list[Request] = []
     for offset, buffer in sorted(targets, key=itemgetter(0)):
-        while buffer:
-            near = bool(requests) and 0 <= offset - last.stop <= max_gap
-            if not near or offset >= limit:
-                # A near gap is read even between requests, so that a checksum can span it.
-                start = last.stop if near and offset - last.stop < last.size else offset
-                last, limit = Request(start, offset, []), offset + next(limits)
-                requests.append(last)
-            if offset + len(buffer) <= limit:
-                last.targets.append((offset, buffer))
-                last.stop = offset + len(buffer)
-                break
-            last.targets.append((offset, buffer[: limit - offset]))
-            last.stop = limit
-            offset, buffer = limit, buffer[limit - offset :]
-    return requests
+        if not buffer:
+            continue
+        if not (runs and 0 <= offset - runs[-1].stop <= max_gap):
+            runs.append(Request(offset, offset, []))
+        runs[-1].targets.append((offset, buffer))
+        runs[-1].stop = offset + len(buffer)
+    return runs
+
+
+def cut(run: Request, next_size: Callable[[], int]) -> Iterator[Request]:
+    """A run as adjacent parts, so that their checksums join. Each is sized when it is asked for."""
+    targets, start = deque(run.targets), run.start
+    while targets:
+        size = next_size()
+        limit = targets[0][0] + size
+        if run.stop - limit < size // 4:  # A scrap is not worth a request of its own.
+            limit = run.stop
+        part = Request(start, start, [])
+        while targets and targets[0][0] < limit:
+            offset, buffer = targets.popleft()
+            if offset + len(buffer) > limit:
+                targets.appendleft((limit, buffer[limit - offset :]))
+                buffer = buffer[: limit - offset]
+            part.targets.append((offset, buffer))
+            start = part.stop = offset + len(buffer)
+        yield part
 
 
 def fill_from_memory(targets: Iterable[Target], start: int, held: bytes) -> list[Target]:
@@ -70,13 +76,3 @@ def clamp(start: int | None, end: int | None, size: int) -> tuple[int, int]:
     """The offset and length that `data[start:end]` selects from `size` bytes."""
     first, last, _ = slice(start, end).indices(size)
     return first, max(last - first, 0)
-
-
-class BytesToFill(io.BytesIO):
-    """Write into `getbuffer()`, and `getvalue()` is that very memory as bytes, without a copy."""
-
-    def __init__(self, size: int) -> None:
-        super().__init__(bytes(size))
-
-    def __del__(self) -> None:
-        """Not the inherited finalizer, which fails while a traceback still holds the view."""

@@ -11,8 +11,8 @@ from weakref import WeakSet
 
 from tffs.core import paths
 from tffs.core.backend import is_known_folder
+from tffs.core.buffers import BytesToFill
 from tffs.core.checksums import crc32c
-from tffs.core.ranges import BytesToFill
 from tffs.core.stat import Stat
 from tffs.core.statuses import os_errors
 from tffs.errors import DataLossError, InvalidArgumentError, IsDirectoryError
@@ -33,15 +33,18 @@ _LARGEST_READ_AHEAD_READ = 16 * MIB
 _tail_first: WeakSet[Storage] = WeakSet()
 
 
-def open_reader(storage: Storage, url: str, block_size: int = 0) -> "LocalFile | RemoteFile":
-    if paths.is_local(url):
-        return LocalFile(url)
+def open_reader(
+    storage: Storage, url: str, block_size: int = 0, known: Stat | None = None
+) -> "LocalFile | RemoteFile":
+    """Open the live file, or the version that is `known`."""
+    backend = storage.backend(url)
+    if path := backend.local_path(url):
+        return LocalFile(path)
     # The request that finds the generation also brings the bytes most likely to be read first.
     head = 0 if storage.blocks.holds(url) else _HEAD
     tail = _TAIL if head and storage in _tail_first else 0
-    backend = storage.backend(url)
     try:
-        file = backend.open_random_access(url, head=head, tail=tail)
+        file = backend.open_random_access(url, head=head, tail=tail, known=known)
     except FileNotFoundError:
         if is_known_folder(backend, url):
             raise IsDirectoryError(url) from None
@@ -91,54 +94,78 @@ class RemoteFile(io.BufferedIOBase, FsspecAttributes, PerProcess):
         PerProcess.__init__(self)
 
     def _reset(self) -> None:
-        self._lock = threading.RLock()
+        self._lock: Any = threading.RLock()
         self._drop_chunk()
 
     def _drop_chunk(self) -> None:
         self._chunk: bytes | mmap.mmap = b""
         self._chunk_start = self._chunk_stop = 0
 
+    @property
+    def stat(self) -> Stat:
+        return self._file.stat
+
+    @property
+    def content_encoding(self) -> str | None:
+        return self._file.content_encoding
+
+    def _turn(self) -> Any:
+        """The lock. As Python's own files do, it refuses a handler that interrupts a call here."""
+        if self._lock._is_owned():
+            raise RuntimeError(f"reentrant call inside {self!r}; open the file again instead")
+        return self._lock
+
     def read(self, size: int | None = -1) -> bytes:
-        with self._lock:
-            size = self._available(size)
-            at = self._position - self._chunk_start
-            if at >= 0 and self._position + size <= self._chunk_stop:
-                self._position += size
-                return self._chunk[at : at + size]
-            result = BytesToFill(size)
-            self._fill(result.getbuffer())
-            return result.getvalue()
+        with self._turn():
+            return self._read(self._available(size))
+
+    def _read(self, size: int) -> bytes:
+        at = self._position - self._chunk_start
+        if at >= 0 and self._position + size <= self._chunk_stop:
+            self._position += size
+            return self._chunk[at : at + size]
+        result = BytesToFill(size)
+        self._fill(result.view)
+        return result.value()
 
     def readinto(self, buffer: Any) -> int:
         view = memoryview(buffer)
         if view.readonly:
             raise TypeError(f"readinto needs a writable buffer, not {type(buffer).__name__}")
-        with self._lock:
+        with self._turn():
             if size := self._available(view.nbytes):
                 self._fill(view.cast("B")[:size])
             return size
 
     def read1(self, size: int | None = -1) -> bytes:
-        with self._lock:
-            size = self._available(size)
-            return self.read(size and min(size, self._buffer(min(size, _HEAD))))
+        with self._turn():
+            return self._read_chunk(self._available(size))
+
+    def _read_chunk(self, most: int) -> bytes:
+        return self._read(most and min(most, self._buffer(min(most, _HEAD))))
 
     def peek(self, size: int = 0) -> bytes:
-        with self._lock:
-            data = self.read1(max(size, io.DEFAULT_BUFFER_SIZE))
-            self._position -= len(data)
-            return data
+        with self._turn():
+            position = self._position
+            try:
+                return self._read_chunk(self._available(max(size, io.DEFAULT_BUFFER_SIZE)))
+            finally:
+                self._position = position
 
     def readline(self, size: int | None = -1) -> bytes:
-        with self._lock:
-            left, pieces = self._available(size), []
-            while left:
-                count = min(self._buffer(1), left)
-                at = self._position - self._chunk_start
-                line_end = self._chunk.find(b"\n", at, at + count) + 1
-                pieces.append(self._chunk[at : line_end or at + count])
-                self._position += len(pieces[-1])
-                left = 0 if line_end else left - count
+        with self._turn():
+            left, pieces, origin = self._available(size), [], self._position
+            try:
+                while left:
+                    count = min(self._buffer(1), left)
+                    at = self._position - self._chunk_start
+                    line_end = self._chunk.find(b"\n", at, at + count) + 1
+                    pieces.append(self._chunk[at : line_end or at + count])
+                    self._position += len(pieces[-1])
+                    left = 0 if line_end else left - count
+            except BaseException:
+                self._position = origin  # The caller got none of the line, and may ask again.
+                raise
             return b"".join(pieces)
 
     def pieces(self) -> Iterator[memoryview]:
@@ -265,7 +292,7 @@ class RemoteFile(io.BufferedIOBase, FsspecAttributes, PerProcess):
             self._checked, self._checksum = stop, checksum
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        with self._lock:
+        with self._turn():
             if whence not in (os.SEEK_SET, os.SEEK_CUR, os.SEEK_END):
                 raise InvalidArgumentError(self.name, f"whence must be 0, 1 or 2, not {whence!r}")
             position = (0, self.tell(), self.size)[whence] + operator.index(offset)
@@ -289,14 +316,15 @@ class RemoteFile(io.BufferedIOBase, FsspecAttributes, PerProcess):
         return True
 
     def close(self) -> None:
-        with self._lock:
+        with self._turn():
             self._drop_chunk()
             self._ahead.clear()
             self._file.held = {}
             super().close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, (self._storage.options, self._file.stat, self.tell())
+        state = {"fs": self.fs} if "fs" in vars(self) else None
+        return _reopen, (self._storage.options, self._file.stat, self.tell()), state
 
     def __repr__(self) -> str:
         return f"<tffs file {self.name!r}, mode 'rb'>"

@@ -33,7 +33,7 @@ class ReadAhead(PerProcess):
         super().__init__()
 
     def _reset(self) -> None:
-        self._lock = threading.RLock()
+        self._lock = threading.Lock()
         self._queued: deque[Block] = deque()
         self._current: Block | None = None
         self._reserved = 0
@@ -45,7 +45,7 @@ class ReadAhead(PerProcess):
     def take(self, offset: int, window: int) -> Block | None:
         """The block that holds `offset`, good until the next call; None if there is no memory."""
         with self._lock:
-            self.extend(offset, window)
+            self._extend(offset, window)
             if not self._queued:
                 return None
             block = self._current = self._queued.popleft()
@@ -59,23 +59,27 @@ class ReadAhead(PerProcess):
     def extend(self, offset: int, window: int) -> None:
         """Have the `window` bytes from `offset` on their way, as far as the budget allows."""
         with self._lock:
-            spare = self._current.memory if self._current else None  # Its pages are touched.
-            if self._current:
-                self._release(self._current)
-                self._current = None
-            while self._queued and not self._queued[0].start <= offset < self._queued[0].stop:
-                self._release(self._queued.popleft())
-            share = int(self._budget.capacity * _SHARE_OF_BUDGET) // self._budget.join(self)
-            window = min(window, WIDEST_WINDOW, share)
-            size = min(max(1 << (window // 8).bit_length(), _SMALLEST_BLOCK), _LARGEST_BLOCK)
-            start = self._queued[-1].stop if self._queued else offset
-            end = min(self._file.size, offset + max(window - size, 1))
-            while start < end and self._reserve(size, share):
-                memory = spare if spare and len(spare) == size else _allocate(size)
-                stop, spare = min(start + size, self._file.size), None
-                read = Read(self._file, start, memoryview(memory)[: stop - start])
-                self._queued.append(Block(start, stop, memory, start_reads([read], part_size=size)))
-                start = stop
+            self._extend(offset, window)
+
+    def _extend(self, offset: int, window: int) -> None:
+        # Its pages are touched. After a Ctrl-C, workers may still be filling it.
+        spare = self._current.memory if self._current and self._current.batch.done else None
+        if self._current:
+            self._release(self._current)
+            self._current = None
+        while self._queued and not self._queued[0].start <= offset < self._queued[0].stop:
+            self._release(self._queued.popleft())
+        share = int(self._budget.capacity * _SHARE_OF_BUDGET) // self._budget.join(self)
+        window = min(window, WIDEST_WINDOW, share, self._file.reach())
+        size = min(max(1 << (window // 8).bit_length(), _SMALLEST_BLOCK), _LARGEST_BLOCK)
+        start = self._queued[-1].stop if self._queued else offset
+        end = min(self._file.size, offset + max(window - size, 1))
+        while start < end and self._reserve(size, share):
+            memory = spare if spare and len(spare) == size else _allocate(size)
+            stop, spare = min(start + size, self._file.size), None
+            read = Read(self._file, start, memoryview(memory)[: stop - start])
+            self._queued.append(Block(start, stop, memory, start_reads([read], in_order=True)))
+            start = stop
 
     def _reserve(self, size: int, share: int) -> bool:
         if not self._budget.try_reserve(size, share=_SHARE_OF_BUDGET):
@@ -106,6 +110,8 @@ class ReadAhead(PerProcess):
                 self._current = None
             while self._queued:
                 self._release(self._queued.pop())
+            self._budget.release(self._reserved)  # What a Ctrl-C left unaccounted for.
+            self._reserved = 0
             self._budget.leave(self)
 
 

@@ -25,7 +25,7 @@ class Awaiting(Base):
         super().__init__(**options)
         self.async_impl = self.asynchronous = asynchronous
         # Apart from the storage's pools, on which these calls wait.
-        self._callers = Pool(2 * self._storage.options.concurrency)
+        self._callers = Pool(self._storage.options.concurrency or 128)
 
     async def _in_thread(self, call: Callable[[], Any]) -> Any:
         import asyncio  # Slow to import, but whoever awaits has done so.

@@ -2,7 +2,6 @@
 
 import errno
 import fcntl
-import io
 import os
 import select
 import socket
@@ -13,51 +12,50 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from tffs.runtime.workers import TICK, check_cancelled
+from tffs.net.waits import ready
+from tffs.options import KIB, MIB
+from tffs.runtime.workers import check_cancelled
 
 if TYPE_CHECKING:
     from tffs.net.bulk_tls import BulkReader
 
-_SEND_STEP = 4 << 20
+Address = tuple[socket.AddressFamily, Any]
+
+_SEND_STEP = 4 * MIB
+_LARGEST_AWAITED = MIB
+_TLS_RECORD = 17 * KIB
+_LINE_BUFFER, _LONGEST_LINE = 32 * KIB, 256 * KIB
 
 
 class Connection:
-    """Serves one thread at a time. Failures are plain OSErrors."""
+    """Serves one request at a time. Failures are plain OSErrors."""
 
-    def __init__(self, host: str, port: int, patience: float) -> None:
-        self.patience = patience
+    def __init__(self, address: Address, patience: float) -> None:
+        self.address, self.patience = address, patience
         """Seconds without a byte moving, after which a wait raises TimeoutError."""
-        self.on_idle: Callable[[], None] | None = None
+        self.on_silence: Callable[[float], None] | None = None
+        """Told how long nothing has moved, each time that a wait ends short."""
+        self.is_trickling = False
+        """Whether the last bytes were all that a whole wait had brought."""
+        self._pid = os.getpid()
         self._bulk: BulkReader | None = None
-        # Bytes, because encoding a text host imports the IDNA tables.
-        name = host.encode() if host.isascii() else host
-        addresses = socket.getaddrinfo(name, port, type=socket.SOCK_STREAM)
-        # One address of each family, so that a dead network costs two waits and not sixteen.
-        candidates = list({address[0]: address for address in reversed(addresses)}.values())
-        candidates.sort(key=addresses.index)
-        for family, kind, protocol, _, address in candidates[:-1]:
-            with suppress(OSError):
-                self._connect(socket.socket(family, kind, protocol), address)
-                return
-            check_cancelled()
-        family, kind, protocol, _, address = candidates[-1]
-        self._connect(socket.socket(family, kind, protocol), address)
+        self._scratch = memoryview(bytearray(_LINE_BUFFER))
+        self._unread = b""
+        self._is_drained = self._is_secure = False
+        self._low_water = 1
+        self._socket = socket.socket(address[0], socket.SOCK_STREAM)
+        self._socket.setblocking(False)
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
-    def _connect(self, sock: socket.socket, address: Any) -> None:
-        self._socket = sock
-        try:
-            sock.setblocking(False)
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            if (code := sock.connect_ex(address)) == errno.EINPROGRESS:
-                self._wait(select.POLLOUT)
-                code = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
-            if code:
-                raise OSError(code, os.strerror(code))
-        except BaseException:
-            sock.close()
-            raise
+    async def connect(self) -> None:
+        if (code := self._socket.connect_ex(self.address[1])) == errno.EINPROGRESS:
+            await self._wait(select.POLLOUT)
+            code = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+        if code:
+            raise OSError(code, os.strerror(code))
 
-    def start_tls(self, context: ssl.SSLContext, host: str) -> None:
+    async def start_tls(self, context: ssl.SSLContext, host: str, *, bulk: bool) -> bool:
+        """Returns whether the connection reads in bulk."""
         from tffs.net import bulk_tls  # ctypes is slow to import.
 
         self._socket = secured = context.wrap_socket(
@@ -68,27 +66,71 @@ class Connection:
                 secured.do_handshake()
                 break
             except ssl.SSLWantReadError:
-                self._wait(select.POLLIN)
+                await self._wait(select.POLLIN)
             except ssl.SSLWantWriteError:
-                self._wait(select.POLLOUT)
-        self._bulk = bulk_tls.attach(secured)
+                await self._wait(select.POLLOUT)
+        self._is_secure, self._bulk = True, bulk_tls.attach(secured) if bulk else None
+        return self._bulk is not None
 
-    def send(self, data: bytes | bytearray | memoryview) -> None:
+    async def send(self, data: bytes | bytearray | memoryview) -> None:
         view = memoryview(data)
         while view:
             check_cancelled()
             try:
                 view = view[self._socket.send(view[:_SEND_STEP]) :]
             except (BlockingIOError, ssl.SSLWantWriteError):
-                self._wait(select.POLLOUT)
+                await self._wait(select.POLLOUT)
             except ssl.SSLWantReadError:
-                self._wait(select.POLLIN)
+                await self._wait(select.POLLIN)
+        self._is_drained = True
 
-    def receive_into(self, buffer: memoryview) -> int:
-        """At least one byte, or 0 once the peer has closed."""
-        while (count := self._receive_ready(buffer)) is None:
-            self._wait(select.POLLIN)
+    async def receive_until(self, mark: bytes) -> bytes:
+        """The bytes before `mark`, which is taken too."""
+        while (at := self._unread.find(mark)) < 0:
+            if len(self._unread) > _LONGEST_LINE:
+                raise ConnectionError("the reply is not HTTP")
+            count = await self._receive(self._scratch, 1)
+            if not count:
+                raise ConnectionError("the connection was closed")
+            self._unread += self._scratch[:count]
+        line, self._unread = self._unread[:at], self._unread[at + len(mark) :]
+        return line
+
+    async def receive_into(self, buffer: memoryview, expected: int = 1) -> int:
+        """At least one byte, or 0 once the peer has closed. `expected` bytes are sure to come."""
+        if not self._unread:
+            return await self._receive(buffer, expected)
+        count = min(len(buffer), len(self._unread))
+        buffer[:count], self._unread = self._unread[:count], self._unread[count:]
         return count
+
+    async def _receive(self, buffer: memoryview, expected: int) -> int:
+        # Each system call costs a hand-over of the GIL, so none is made that would find nothing.
+        since = time.monotonic() if self._is_drained else 0.0
+        unsent, is_ready = b"", True
+        while True:
+            if since:
+                self._wake_for(expected)
+                is_ready = await ready(self._socket.fileno(), select.POLLIN)
+            count = self._receive_ready(buffer)
+            if count is not None:
+                is_by_record = self._is_secure and not self._bulk
+                self._is_drained = count < len(buffer) and not is_by_record
+                self.is_trickling = not is_ready
+                return count
+            if not since:
+                since = time.monotonic()
+            elif not is_ready:
+                since, unsent = self._endure(since, unsent)
+
+    def _wake_for(self, expected: int) -> None:
+        """Have the kernel wake us for a large piece only. A wait that ends short reads the rest."""
+        # OpenSSL may already hold most of a record.
+        mark = min(expected - _TLS_RECORD if self._is_secure else expected, _LARGEST_AWAITED)
+        if (mark := mark if mark > _TLS_RECORD else 1) != self._low_water:
+            with suppress(OSError):  # Some sandboxes lack it.
+                self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, mark)
+            self._low_water = mark
 
     def _receive_ready(self, buffer: memoryview) -> int | None:
         if self._bulk:
@@ -98,25 +140,23 @@ class Connection:
         except (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError):
             return None
 
-    def _wait(self, event: int) -> None:
-        poller = select.poll()
-        poller.register(self._socket, event)
-        deadline, unsent = time.monotonic() + self.patience, None
-        while not poller.poll(TICK * 1000):
-            check_cancelled()
-            if self.on_idle:
-                self.on_idle()
-            # On a slow link the kernel is still sending long after it took the last byte.
-            if unsent != (unsent := self._unsent()):
-                deadline = time.monotonic() + self.patience
-            if time.monotonic() > deadline:
-                raise TimeoutError(f"nothing moved for {self.patience:g} s")
+    async def _wait(self, event: int) -> None:
+        self._wake_for(1)
+        since, unsent = time.monotonic(), b""
+        while not await ready(self._socket.fileno(), event):
+            since, unsent = self._endure(since, unsent)
 
-    def linger(self, seconds: float) -> None:
-        """Wait, even though cancelled, until the peer answers or `seconds` have passed."""
-        poller = select.poll()
-        poller.register(self._socket, select.POLLIN)
-        poller.poll(seconds * 1000)
+    def _endure(self, since: float, unsent_before: bytes) -> tuple[float, bytes]:
+        """After a wait that brought nothing: since when nothing has moved, and what is unsent."""
+        now, unsent = time.monotonic(), self._unsent()
+        # On a slow link the kernel is still sending long after it took the last byte.
+        if unsent_before and unsent != unsent_before:
+            since = now
+        if self.on_silence:
+            self.on_silence(now - since)
+        if now - since > self.patience:
+            raise TimeoutError(f"nothing moved for {self.patience:g} s")
+        return since, unsent
 
     def _unsent(self) -> bytes:
         try:
@@ -124,39 +164,28 @@ class Connection:
         except OSError:
             return b""
 
+    def linger(self, seconds: float) -> None:
+        """Wait, even though cancelled, until the peer answers or `seconds` have passed."""
+        poller = select.poll()
+        poller.register(self._socket, select.POLLIN)
+        poller.poll(seconds * 1000)
+
     def is_usable(self) -> bool:
         """Whether an idle connection is still open, with no stray bytes."""
         try:
-            return self._receive_ready(memoryview(bytearray(1))) is None
+            return not self._unread and self._receive_ready(self._scratch[:1]) is None
         except OSError:
             return False
 
-    def makefile(self, mode: str) -> io.BufferedReader:
-        """What `http.client.HTTPResponse` reads from."""
-        return io.BufferedReader(_Incoming(self), 32 * 1024)
-
     def close(self) -> None:
         """Hang up, even if a forked child holds the descriptor too."""
-        with suppress(OSError):
-            socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
-        self.release()
-
-    def release(self) -> None:
-        """Give up this process's descriptor, and leave the connection to any other."""
+        if self._pid == os.getpid():
+            with suppress(OSError):
+                socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
         self._bulk = None
         self._socket.close()
 
     def __del__(self) -> None:
         if hasattr(self, "_socket"):
-            self.release()
-
-
-class _Incoming(io.RawIOBase):
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        return self._connection.receive_into(buffer)
+            self._bulk = None
+            self._socket.close()

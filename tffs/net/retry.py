@@ -1,16 +1,22 @@
 """The one retry policy."""
 
 import copy
+import logging
 import random
 import time
 from collections.abc import Callable
 from typing import TypeVar
 
 from tffs.errors import DataLossError, StatusError
+from tffs.net.waits import Steps, pause
 from tffs.runtime import workers
 from tffs.runtime.counters import Counters
+from tffs.runtime.log import log
 
 _Result = TypeVar("_Result")
+
+NOTICEABLE_SECONDS, SECONDS_BETWEEN_WARNINGS = 3.0, 10.0
+"""A stall this long is a warning, which Python prints even if logging was never set up."""
 
 _FIRST_PAUSE = 0.1
 _LONGEST_PAUSE = 4.0
@@ -34,6 +40,7 @@ class RetryPolicy:
         self.timeout, self.counters = timeout, counters
         self.has_contact = False
         """Until the endpoint has answered once, a failure is more likely a wrong setting."""
+        self.quiet_until = 0.0
 
     def run(self, attempt: Callable[[], _Result], timeout: float | None = None) -> _Result:
         attempts = Attempts(self, timeout)
@@ -42,6 +49,14 @@ class RetryPolicy:
                 return attempt()
             except Transient as failure:
                 attempts.pause_after(failure)
+
+    async def run_steps(self, attempt: Callable[[], Steps[_Result]]) -> _Result:
+        attempts = Attempts(self)
+        while True:
+            try:
+                return await attempt()
+            except Transient as failure:
+                await pause(attempts.delay_after(failure))
 
 
 class Attempts:
@@ -58,7 +73,10 @@ class Attempts:
         self._since, self._failures = time.monotonic(), 0
 
     def pause_after(self, failure: Transient, longest: float = _LONGEST_PAUSE) -> None:
-        """Back off with jitter, or raise the failure's own error if time is up."""
+        workers.sleep(self.delay_after(failure, longest))
+
+    def delay_after(self, failure: Transient, longest: float = _LONGEST_PAUSE) -> float:
+        """The seconds to back off, with jitter. Raises the failure's own error if time is up."""
         self._failures += 1
         self._corruptions += isinstance(failure.error, DataLossError)
         elapsed = time.monotonic() - self._since
@@ -76,5 +94,14 @@ class Attempts:
             final.strerror = cause
             raise final from failure.__cause__
         self._policy.counters.add("retries")
-        pause = min(_FIRST_PAUSE * 2 ** min(self._failures - 1, 16), longest)
-        workers.sleep(min(pause * _jitter.uniform(0.5, 1), self._timeout - elapsed))
+        delay = min(_FIRST_PAUSE * 2 ** min(self._failures - 1, 16), longest)
+        delay = min(delay * _jitter.uniform(0.5, 1), self._timeout - elapsed)
+        self._tell(failure.error, elapsed, delay)
+        return delay
+
+    def _tell(self, error: StatusError, elapsed: float, delay: float) -> None:
+        level, now = logging.INFO, time.monotonic()
+        if elapsed + delay > NOTICEABLE_SECONDS and now > self._policy.quiet_until:
+            level, self._policy.quiet_until = logging.WARNING, now + SECONDS_BETWEEN_WARNINGS
+        message = "%r: %s; retrying in %.1f s (failure %d in %.0f s)"
+        log(level, message, error.filename, error.strerror, delay, self._failures, elapsed)

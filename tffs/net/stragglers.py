@@ -1,15 +1,14 @@
 """Noticing a reply that runs far slower than its siblings, so that it can be asked for again."""
 
-import threading
 import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tffs.options import KIB, MIB
+from tffs.options import KIB
 from tffs.runtime.fork import PerProcess
 
-_SMALLEST_WATCHED = MIB
+_SMALLEST_WATCHED = 256 * KIB
 _GRACE_SECONDS = 0.12
 _BURST = 512 * KIB  # Bytes arrive in bursts, so each reply is credited with half of the next.
 _SLOWER_BY = 4
@@ -35,6 +34,7 @@ class Watch:
         return self.received / max(now - self.began, 1e-3)
 
     def check(self) -> None:
+        """Call only after waiting in vain. Else a process that is short of CPU blames the reply."""
         now = time.monotonic()
         elapsed, left = now - self.began, self.size - self.received
         if elapsed < _GRACE_SECONDS or self.size < _SMALLEST_WATCHED:
@@ -46,10 +46,9 @@ class Watch:
 
 
 class Field(PerProcess):
-    """The large replies that are under way or have just finished."""
+    """The large replies that are under way or have just finished. Estimates need no lock."""
 
     def _reset(self) -> None:
-        self._lock = threading.Lock()
         self._running: set[Watch] = set()
         self._finished: deque[tuple[float, float]] = deque(maxlen=32)
         self._credit = _MOST_CREDIT
@@ -61,30 +60,28 @@ class Field(PerProcess):
         if size < _SMALLEST_WATCHED:
             yield watch
             return
-        with self._lock:
-            self._running.add(watch)
+        self._running.add(watch)
         try:
             yield watch
         finally:
-            with self._lock:
-                self._running.discard(watch)
-                if watch.received == size:
-                    now = time.monotonic()
-                    self._finished.append((now, watch.rate(now)))
-                    self._credit = min(self._credit + _CREDIT_PER_REPLY, _MOST_CREDIT)
+            self._running.discard(watch)
+            if watch.received == size:
+                now = time.monotonic()
+                self._finished.append((now, watch.rate(now)))
+                self._credit = min(self._credit + _CREDIT_PER_REPLY, _MOST_CREDIT)
 
     def typical_rate(self, now: float) -> float:
         """The median rate, or 0 if there are too few siblings to tell."""
         if now - self._typical[0] > 0.02:
-            with self._lock:
-                rates = [w.rate(now) for w in self._running if now - w.began > _GRACE_SECONDS]
-                rates += [rate for at, rate in self._finished if now - at < _SIBLING_SECONDS]
+            running, finished = self._running.copy(), self._finished.copy()
+            rates = [watch.rate(now) for watch in running if now - watch.began > _GRACE_SECONDS]
+            rates += [rate for at, rate in finished if now - at < _SIBLING_SECONDS]
             enough = len(rates) >= _FEWEST_SIBLINGS
             self._typical = (now, sorted(rates)[len(rates) // 2] if enough else 0.0)
         return self._typical[1]
 
     def spend_credit(self) -> bool:
-        with self._lock:
-            affordable = self._credit >= 1
-            self._credit -= affordable
-            return affordable
+        if self._credit < 1:
+            return False
+        self._credit -= 1
+        return True

@@ -3,7 +3,6 @@
 import itertools
 import logging
 import sys
-from collections.abc import Iterator
 from contextlib import closing, suppress
 from typing import Any, cast
 
@@ -128,7 +127,7 @@ class _Copy:
 class _CachedFile(RandomAccessFile, PerProcess):
     """Small direct reads, as of an index, go to the server. Any other downloads the whole file."""
 
-    max_gap = BLOCK
+    max_gap, part_size = BLOCK, _REQUEST_SIZE
 
     def __init__(self, storage: Storage, cache: DiskCache, remote: RandomAccessFile) -> None:
         RandomAccessFile.__init__(self, remote.stat)
@@ -140,7 +139,7 @@ class _CachedFile(RandomAccessFile, PerProcess):
         self._allowance = self.size // _INDEX_SHARE if self.size > BLOCK else 0
         self._was_cancelled = False
         # Its own, lest readers that wait for this file hold up those of one that has arrived.
-        self._pool = Pool(4)
+        self.pool = Pool(4)
         PerProcess.__init__(self)
 
     def _reset(self) -> None:
@@ -161,12 +160,6 @@ class _CachedFile(RandomAccessFile, PerProcess):
             super().read_into(offset, buffer)
         else:
             self._remote.read_into(offset, buffer)
-
-    def pool_for(self, request: Request) -> Pool:
-        return self._pool
-
-    def request_sizes(self, total: int) -> Iterator[int]:
-        return itertools.repeat(_REQUEST_SIZE)
 
     def fetch(self, request: Request) -> int:
         buffers, position = [], request.start

@@ -1,36 +1,42 @@
 """The one read primitive: fill these buffers from these ranges of these versions of files."""
 
-import itertools
+import os
+import sys
 import threading
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple, Self
+from typing import NamedTuple, Protocol, Self
 
-from tffs.core.checksums import combine, crc32c
-from tffs.core.ranges import BytesToFill, Request, Target, fill_from_memory, plan_requests
+from tffs.core.buffers import BytesToFill
+from tffs.core.checksums import Spans, crc32c
+from tffs.core.ranges import Request, Target, cut, fill_from_memory, join_targets
 from tffs.core.stat import Stat
-from tffs.errors import DataLossError, InvalidArgumentError, OutOfRangeError
-from tffs.runtime.workers import Batch, Pool, Task
-
-_MOST_SHORT_PARTS = 8
+from tffs.errors import DataLossError, InvalidArgumentError, OutOfRangeError, StatusError
+from tffs.options import MIB
+from tffs.runtime.workers import Batch, Pool
 
 Progress = Callable[[int], object]
 """Told each further number of bytes done; never by two threads at once."""
+Arrived = Callable[[Request, int | None], None]
+"""Told of each part that has been filled, with its CRC32C if that was taken."""
 
 
 class RandomAccessFile(ABC):
-    """One version of a file. Thread-safe. A backend supplies the abstract members."""
+    """One version of a file. Thread-safe. A backend supplies `fetch`."""
 
     max_gap = 0
     """The most unwanted bytes worth reading to save a request."""
-    short_part = 0
-    """If set, a lone read of a few times this size ends sooner in parts of this size."""
+    part_size = 16 * MIB
+    """A longer read is shared among workers. One system call must stay far below 2 GiB."""
+    # Enough for a fast disk's queue, or for copying from the page cache on several cores.
+    pool = Pool(min(2 * (os.cpu_count() or 1), 16))
 
     def __init__(self, stat: Stat) -> None:
         self.stat = stat
         self.url, self.size = stat.url, stat.size
+        self.content_encoding: str | None = stat.details.get("contentEncoding")
         self.held: dict[int, bytes] = {}
         """Bytes already fetched, by offset. Reads take these and do not fetch them again."""
 
@@ -41,12 +47,19 @@ class RandomAccessFile(ABC):
         Raise AbortedError if this version of the file is gone.
         """
 
-    @abstractmethod
-    def pool_for(self, request: Request) -> Pool: ...
+    def start(self, batch: Batch, runs: list[Request], arrived: Arrived, in_order: bool) -> None:
+        """Have workers fill these runs, as tasks of `batch`."""
 
-    @abstractmethod
-    def request_sizes(self, total: int) -> Iterator[int]:
-        """How large to make each request in turn, to read `total` bytes soonest."""
+        def fetch(part: Request) -> None:
+            arrived(part, self.fetch(part))
+
+        for run in runs:
+            for part in cut(run, lambda: self.part_size):
+                batch.submit(self.pool, partial(fetch, part))
+
+    def reach(self) -> int:
+        """The most bytes worth asking for ahead of their use."""
+        return sys.maxsize
 
     def stored_checksum(self) -> int | None:
         return self.stat.crc32c
@@ -66,8 +79,7 @@ class RandomAccessFile(ABC):
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         """Fill `buffer`. Past the end, deliver the bytes there are and raise OutOfRangeError."""
-        is_short = len(buffer) <= _MOST_SHORT_PARTS * self.short_part
-        read_all([Read(self, offset, buffer)], part_size=self.short_part if is_short else None)
+        read_all([Read(self, offset, buffer)])
 
     def read(self, offset: int, size: int) -> bytes:
         """Exactly `size` bytes. Past the end, OutOfRangeError carries the bytes there were."""
@@ -79,8 +91,8 @@ class RandomAccessFile(ABC):
             data = held[:available]
         else:
             result = BytesToFill(available)
-            self.read_into(offset, result.getbuffer())
-            data = result.getvalue()
+            self.read_into(offset, result.view)
+            data = result.value()
         if available < size:
             error = past_end(self, offset, size, available)
             error.data = data
@@ -111,6 +123,22 @@ class RandomAccessFile(ABC):
         self.close()
 
 
+Probe = tuple[str, int, int | None]
+"""A URL, and the range `[start:end]` or the suffix `[-size:]` to fetch while opening it."""
+
+
+class Prober(Protocol):
+    """Opens files by reading from them. OutOfRangeError: the file is empty or ends too soon."""
+
+    def probe_each(
+        self, probes: Sequence[Probe], *, keep_going: bool
+    ) -> list[RandomAccessFile | StatusError]:
+        """OutOfRangeError is always a result, and with `keep_going` every failure is."""
+
+    async def probe_on_loop(self, url: str, start: int, end: int | None) -> RandomAccessFile:
+        """Wait on the running asyncio loop, with no thread. It takes no turn under a cap."""
+
+
 def past_end(file: RandomAccessFile, offset: int, size: int, count: int) -> OutOfRangeError:
     error = OutOfRangeError(
         file.url, f"asked for {size} bytes at offset {offset}, but the file ends after {count}"
@@ -126,42 +154,21 @@ class Read(NamedTuple):
     """Writable, flat and of single bytes."""
 
 
-class _Runs:
-    """The checksums of a file's spans, joined as they meet."""
-
-    def __init__(self) -> None:
-        self._by_start: dict[int, tuple[int, int]] = {}
-        self._start_by_stop: dict[int, int] = {}
-
-    def add(self, start: int, stop: int, checksum: int) -> tuple[int, int, int]:
-        """Record a span, and return the run that it is now part of."""
-        if start in self._by_start or stop in self._start_by_stop:
-            return start, stop, checksum  # Read before; the first reading stays in its run.
-        if (before := self._start_by_stop.pop(start, None)) is not None:
-            checksum = combine(self._by_start.pop(before)[1], checksum, stop - start)
-            start = before
-        if after := self._by_start.pop(stop, None):
-            del self._start_by_stop[after[0]]
-            checksum, stop = combine(checksum, after[1], after[0] - stop), after[0]
-        self._by_start[start], self._start_by_stop[stop] = (stop, checksum), start
-        return start, stop, checksum
-
-
 class Coverage:
     """Checks a file against its stored checksum once the spans read add up to all of it."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._runs: dict[RandomAccessFile, _Runs] = {}
+        self._spans: dict[RandomAccessFile, Spans] = {}
 
     def add(self, file: RandomAccessFile, start: int, stop: int, checksum: int) -> None:
         if stop - start < file.size:
             with self._lock:
-                if file not in self._runs:
-                    self._runs[file] = _Runs()
+                if file not in self._spans:
+                    self._spans[file] = Spans()
                     for offset, held in _disjoint(file.held):
-                        self._runs[file].add(offset, offset + len(held), crc32c(held))
-                start, stop, checksum = self._runs[file].add(start, stop, checksum)
+                        self._spans[file].add(offset, offset + len(held), crc32c(held))
+                start, stop, checksum = self._spans[file].add(start, stop, checksum)
         if stop - start == file.size:
             file.check(checksum)
 
@@ -179,71 +186,67 @@ def start_reads(
     *,
     coverage: Coverage | None = None,
     progress: Progress | None = None,
-    part_size: int | None = None,
     in_order: bool = False,
 ) -> Batch:
     """Begin filling the buffers. They are the workers' until the batch is waited for or cancelled.
 
-    Transfers that share a `coverage` verify together the files that they cover together.
+    Transfers that share a `coverage` verify together the files that they cover together. With
+    `in_order`, the first bytes are wanted soonest, and do not share a thin link with the last.
     """
-    return _start(_plan(reads, coverage or Coverage(), progress, part_size))
+    return _start(_plan(reads, coverage or Coverage(), progress), in_order)
 
 
-def read_all(
-    reads: Iterable[Read], *, progress: Progress | None = None, part_size: int | None = None
-) -> None:
-    tasks = _plan(reads, Coverage(), progress, part_size)
-    if len(tasks) == 1:
-        tasks[0][1]()  # In this thread, so a small read never queues behind a large load.
-    elif tasks:
-        with _start(tasks) as batch:
-            batch.wait()
+def read_all(reads: Iterable[Read], *, progress: Progress | None = None) -> None:
+    plans = _plan(reads, Coverage(), progress)
+    match plans:
+        case [(file, [run], arrived)] if run.size <= file.part_size:
+            arrived(run, file.fetch(run))
+        case [_, *_]:
+            with _start(plans, in_order=False) as batch:
+                batch.wait()
 
 
-def _start(tasks: list[tuple[Pool, Task]]) -> Batch:
+_Plan = tuple[RandomAccessFile, list[Request], Arrived]
+
+
+def _start(plans: list[_Plan], in_order: bool) -> Batch:
     batch = Batch()
     try:
-        for pool, task in tasks:
-            batch.submit(pool, task)
+        for file, runs, arrived in plans:
+            file.start(batch, runs, arrived, in_order)
     except BaseException:
         batch.cancel()
         raise
     return batch
 
 
-def _plan(
-    reads: Iterable[Read], coverage: Coverage, progress: Progress | None, part_size: int | None
-) -> list[tuple[Pool, Task]]:
+def _plan(reads: Iterable[Read], coverage: Coverage, progress: Progress | None) -> list[_Plan]:
     wanted: defaultdict[RandomAccessFile, list[Target]] = defaultdict(list)
-    total = 0
     for file, offset, buffer in reads:
         if offset < 0 or offset + len(buffer) > file.size:
             _read_beyond_bounds(file, offset, buffer)
         else:
             wanted[file].append((offset, buffer))
-            total += len(buffer)
 
     reporting = threading.Lock()
 
-    def run(file: RandomAccessFile, request: Request) -> None:
-        if (checksum := file.fetch(request)) is not None:
-            coverage.add(file, request.start, request.stop, checksum)
+    def arrived(file: RandomAccessFile, part: Request, checksum: int | None) -> None:
+        if checksum is not None:
+            coverage.add(file, part.start, part.stop, checksum)
         if progress:
             with reporting:
-                progress(_byte_count(request.targets))
+                progress(_byte_count(part.targets))
 
-    tasks: list[tuple[Pool, Task]] = []
+    plans: list[_Plan] = []
     for file, targets in wanted.items():
         asked = _byte_count(targets)
         for offset, held in _disjoint(file.held):
             targets = fill_from_memory(targets, offset, held)
         if progress:
             progress(asked - _byte_count(targets))
-        sizes = itertools.repeat(part_size) if part_size else file.request_sizes(total)
-        requests = plan_requests(targets, sizes, file.max_gap)
-        tasks += [(file.pool_for(request), partial(run, file, request)) for request in requests]
-        total -= asked
-    return tasks
+        if runs := join_targets(targets, file.max_gap):
+            plans.append((file, runs, partial(arrived, file)))
+    return plans
 
 
 def _read_beyond_bounds(file: RandomAccessFile, offset: int, buffer: memoryview) -> None:

@@ -7,16 +7,20 @@ appends to a queue or waits on one of its own, so a signal may interrupt it anyw
 
 import _thread
 import os
+import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
-from typing import Self, TypeVar
+from typing import TYPE_CHECKING, Self, TypeVar
 
 from tffs.errors import CancelledError, FailedPreconditionError
 from tffs.runtime.fork import PerProcess
+
+if TYPE_CHECKING:
+    from tffs.net.streams import Stream
 
 TICK = 0.05
 """The longest that any wait goes without looking for a cancellation."""
@@ -28,10 +32,11 @@ _Result = TypeVar("_Result")
 
 class _Current(threading.local):
     batch: "Batch | None" = None
+    stream: "Stream | None" = None
 
 
 current = _Current()
-"""The batch that this thread is working for."""
+"""The batch that this thread is working for, and the place on the network that it holds."""
 
 
 def check_cancelled() -> None:
@@ -53,6 +58,8 @@ def sleep(seconds: float) -> None:
 def start_thread(task: Task) -> None:
     """Run `task` on a daemon thread, or on this one if no other can be started."""
     try:
+        if sys.is_finalizing():  # Before 3.12 a thread would start, but never run.
+            raise RuntimeError
         # Thread.start() waits for the thread to run: 10 ms each beside a busy Python thread.
         _thread.start_new_thread(_run_thread, (task,))
     except RuntimeError:
@@ -138,7 +145,7 @@ class Batch:
         self.stopped = False
         self._errors: list[BaseException] = []
         self._pid = os.getpid()
-        self._bell = Bell()
+        self.bell = Bell()
         self.revivers: dict[Task, None] = {}
         """Called during a long wait, in case a signal kept a worker from being started."""
         self._waiting: dict[object, Task | None] = {}
@@ -186,7 +193,7 @@ class Batch:
     def leave(self, runner: object) -> None:
         self._running.discard(runner)
         if self.done:
-            self._bell.ring()
+            self.bell.ring()
 
     def stop(self, error: BaseException) -> None:
         if not self.stopped:
@@ -211,7 +218,7 @@ class Batch:
                     revive()
 
         try:
-            self._bell.wait_until(lambda: self.done, each_tick)
+            self.bell.wait_until(lambda: self.done, each_tick)
         except BaseException:
             self.cancel()
             raise
@@ -225,7 +232,7 @@ class Batch:
 
     def cancel(self) -> None:
         self.abandon()
-        self._bell.wait_until(lambda: self.done or self._pid != os.getpid(), lambda: None)
+        self.bell.wait_until(lambda: self.done or self._pid != os.getpid(), lambda: None)
 
     def __enter__(self) -> Self:
         return self

@@ -6,18 +6,23 @@ import re
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from email.utils import parsedate_to_datetime
-from typing import Any
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Self
 from urllib.parse import quote, urlencode, urlsplit
 
 from tffs import errors
 from tffs.backends.gcs.auth import Authorizer
+from tffs.backends.gcs.credentials import universe_domain
 from tffs.backends.gcs.resources import Resource, describe
 from tffs.core import paths
 from tffs.core.stat import Stat
 from tffs.core.statuses import from_http_status
+from tffs.net.replies import Headers, Reply
 from tffs.net.retry import RetryPolicy, Transient
-from tffs.net.transport import Body, Reply, Transport
+from tffs.net.streams import Streams
+from tffs.net.transport import Body, Transport
+from tffs.net.waits import blocking
 from tffs.options import Options
 from tffs.runtime.counters import Counters
 
@@ -28,16 +33,34 @@ _CHECKSUM_COMPLAINT = re.compile(r"(crc32c|md5|checksum).*match", re.IGNORECASE)
 _UPLOAD_ID = re.compile(r"upload_id=[^&\s\"']+")
 
 
+@dataclass(frozen=True, slots=True)
+class Answer:
+    """A reply that has arrived whole."""
+
+    status: int
+    headers: Headers
+    body: bytearray
+
+    def read(self) -> bytearray:
+        return self.body
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        pass
+
+
 class Api:
-    """`send` and `call` make one attempt; the methods that only read also retry."""
+    """`request`, `send` and `call` make one attempt; the methods that only read also retry."""
 
     def __init__(self, options: Options, counters: Counters) -> None:
         self.options, self.counters = options, counters
-        universe = os.environ.get("GOOGLE_CLOUD_UNIVERSE_DOMAIN") or "googleapis.com"
-        self.endpoint = options.endpoint_url or f"https://storage.{universe}"
+        self.endpoint = options.endpoint_url or f"https://storage.{universe_domain(options.token)}"
         self.retry = RetryPolicy(options.retry_timeout, counters)
         self.authorizer = Authorizer(options.token, options.idle_timeout)
-        self._transport = Transport(self.endpoint, counters)
+        self.streams = Streams(options.concurrency)
+        self._transport = Transport(self.endpoint, counters, fast_tls=options.fast_tls)
         self._prefix = urlsplit(self.endpoint).path
         self._last_date = (0.0, "", 0.0)
 
@@ -46,7 +69,7 @@ class Api:
         self._transport.close()
 
     def gauges(self) -> dict[str, int]:
-        return {"streams": self.options.concurrency}
+        return {"streams": self.streams.widest}
 
     def project(self, url: str) -> str:
         project = self.options.project or os.environ.get("GOOGLE_CLOUD_PROJECT")
@@ -63,6 +86,40 @@ class Api:
             parameters["userProject"] = self.project(url) if payer is True else payer
         return f"{self._prefix}{path}?{urlencode(parameters, quote_via=quote)}".removesuffix("?")
 
+    async def request(
+        self,
+        url: str,
+        method: str,
+        target: str,
+        headers: Mapping[str, str] | None = None,
+        body: Body = (),
+        accept: tuple[int, ...] = (),
+        patience: float | None = None,
+        on_silence: Callable[[], None] | None = None,
+    ) -> Reply:
+        """The reply, with its body unread, if its status is a success or is in `accept`."""
+        renewed = False
+        while True:
+            authorization = self.authorizer.ready_headers()
+            if authorization is None:
+                refresh = partial(self.authorizer.headers, url, method, self.endpoint)
+                authorization = await blocking(refresh)
+            all_headers = {"User-Agent": "tffs", **authorization, **(headers or {})}
+            wait, sent_at = patience or self.options.idle_timeout, time.time()
+            reply = await self._transport.exchange(
+                url, method, target, all_headers, body, wait, on_silence
+            )
+            self.retry.has_contact = True
+            self._last_date = (sent_at, reply.headers.get("Date", ""), time.time())
+            if 200 <= reply.status < 300 or reply.status in accept:
+                return reply
+            with reply:
+                message, reason = await _complaint(reply, authorization)
+            renew = partial(self.authorizer.renew, url, authorization)
+            if reply.status != 401 or renewed or not await blocking(renew):
+                raise _failure(url, method, reply.status, message, reason)
+            renewed = True
+
     def send(
         self,
         url: str,
@@ -73,24 +130,14 @@ class Api:
         body: Body = (),
         accept: tuple[int, ...] = (),
         patience: float | None = None,
-        on_idle: Callable[[], None] | None = None,
-    ) -> Reply:
-        """The reply, if its status is a success or is in `accept`."""
-        renewed = False
-        while True:
-            authorization = self.authorizer.headers(url, method, self.endpoint)
-            all_headers = {"User-Agent": "tffs", **authorization, **(headers or {})}
-            wait, sent_at = patience or self.options.idle_timeout, time.time()
-            reply = self._transport.exchange(url, method, target, all_headers, body, wait, on_idle)
-            self.retry.has_contact = True
-            if 200 <= reply.status < 300 or reply.status in accept:
-                return reply
-            self._last_date = (sent_at, reply.headers.get("Date", ""), time.time())
-            with reply:
-                message, reason = _complaint(reply, authorization)
-            if reply.status != 401 or renewed or not self.authorizer.renew(url, authorization):
-                raise _failure(url, method, reply.status, message, reason)
-            renewed = True
+    ) -> Answer:
+        """As `request`, when its turn comes."""
+
+        async def ask() -> Answer:
+            with await self.request(url, method, target, headers, body, accept, patience) as reply:
+                return Answer(reply.status, reply.headers, await reply.read())
+
+        return self.streams.call(ask)
 
     def call(
         self,
@@ -107,15 +154,13 @@ class Api:
         """Send and receive JSON."""
         if document is not None:
             headers, body = {"Content-Type": "application/json"}, [json.dumps(document).encode()]
-        target, sent_at = self.target(url, path, query), time.time()
-        with self.send(url, method, target, headers=headers, body=body, patience=patience) as reply:
-            self._last_date = (sent_at, reply.headers.get("Date", ""), time.time())
-            return self.read_document(url, reply, may_be_empty=method == "DELETE")
+        target = self.target(url, path, query)
+        answer = self.send(url, method, target, headers=headers, body=body, patience=patience)
+        return {} if method == "DELETE" else self.read_document(url, answer)
 
-    def read_document(self, url: str, reply: Reply, *, may_be_empty: bool = False) -> Resource:
-        text = reply.read()
+    def read_document(self, url: str, answer: Answer) -> Resource:
         try:
-            document: Any = {} if may_be_empty else json.loads(text)
+            document: Any = json.loads(answer.body)
         except ValueError:
             document = None
         if not isinstance(document, dict):
@@ -125,6 +170,8 @@ class Api:
 
     def server_time(self, local_time: float) -> float:
         """`local_time` by the server's clock: ours, unless its last Date header rules that out."""
+        from email.utils import parsedate_to_datetime  # Slow to import.
+
         sent_at, date, received_at = self._last_date
         try:
             second = parsedate_to_datetime(date).timestamp()
@@ -157,7 +204,7 @@ class Api:
 
 
 def bucket_path(url: str) -> str:
-    return f"/storage/v1/b/{paths.split_gcs(url)[0]}"
+    return f"/storage/v1/b/{paths.split(url)[0]}"
 
 
 def object_path(url: str) -> str:
@@ -165,16 +212,16 @@ def object_path(url: str) -> str:
 
 
 def quoted_name(url: str) -> str:
-    name = paths.split_gcs(paths.check_gcs(url))[1]
+    name = paths.split(paths.check_gcs(url))[1]
     if not name:
         raise errors.InvalidArgumentError(url, "the URL has no object name")
     return quote(name, safe="")
 
 
-def _complaint(reply: Reply, authorization: Mapping[str, str]) -> tuple[str, str]:
+async def _complaint(reply: Reply, authorization: Mapping[str, str]) -> tuple[str, str]:
     """The message of a refusal, made safe to print, and its reason."""
     try:
-        text = reply.read().decode(errors="replace")
+        text = (await reply.read()).decode(errors="replace")
     except Transient:  # The status has arrived, and it decides.
         text = ""
     reason = ""

@@ -55,6 +55,7 @@ class GcsBackend(Backend):
         age, count = options.stat_cache_max_age, options.stat_cache_max_entries
         self._stats: ExpiringLRUCache[Stat] = ExpiringLRUCache(age, count, counters)
         self._listings: ExpiringLRUCache[tuple[Stat, ...]] = ExpiringLRUCache(age, count, counters)
+        self.prober = None if self._stats.enabled else self._downloads
 
     def invalidate(self, url: str) -> None:
         """Forget what is cached of an object, and of the folders that it makes exist."""

@@ -4,14 +4,13 @@ import re
 from collections.abc import Callable
 
 from tffs import errors
-from tffs.backends.gcs.resources import decode_checksum
-from tffs.core.checksums import crc32c
+from tffs.core.checksums import crc32c, decode
 from tffs.core.ranges import Request
 from tffs.core.stat import Stat
+from tffs.net.replies import Reply
 from tffs.net.retry import Transient
-from tffs.net.transport import Reply
 from tffs.options import KIB, MIB
-from tffs.runtime.workers import check_cancelled
+from tffs.runtime.workers import check_cancelled, current
 
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d+)")
 _CRC32C = re.compile(r"crc32c=([A-Za-z0-9+/]{6}==)")
@@ -29,7 +28,9 @@ def describe_download(url: str, reply: Reply) -> tuple[Stat, int]:
             "set the object's cacheControl to no-transform",
         )
     stated = headers.get("x-goog-stored-content-length", "")
-    if reply.status == 206 and (found := _CONTENT_RANGE.fullmatch(headers["Content-Range"] or "")):
+    if reply.status == 206 and (
+        found := _CONTENT_RANGE.fullmatch(headers.get("Content-Range", ""))
+    ):
         start, size = int(found[1]), int(found[3])
         consistent = reply.length in (None, int(found[2]) + 1 - start)
     else:  # All of it, from a server that ignored the range.
@@ -38,8 +39,8 @@ def describe_download(url: str, reply: Reply) -> tuple[Stat, int]:
     if not consistent or "x-goog-generation" not in headers:
         cause = "the reply is not the object's bytes; is a proxy or login page in the way?"
         raise Transient(errors.DataLossError(url, cause), in_doubt=False)
-    checksum = _CRC32C.search(",".join(headers.get_all("x-goog-hash", [])))
-    stored = decode_checksum(checksum[1]) if checksum else None
+    checksum = _CRC32C.search(headers.get("x-goog-hash", ""))
+    stored = decode(checksum[1]) if checksum else None
     return Stat(url, size, version=headers["x-goog-generation"], crc32c=stored), start
 
 
@@ -51,27 +52,29 @@ class Receiver:
         self.position, self.stop, self.checksum = request.start, request.stop, 0
         self._targets = request.targets[::-1]
 
-    def receive(self, reply: Reply, start: int, on_bytes: Callable[[int], None]) -> None:
+    async def receive(self, reply: Reply, start: int, on_bytes: Callable[[int], None]) -> None:
         """Take the rest from a body that starts at offset `start`."""
         if start > self.position:
             cause = f"asked for bytes from {self.position}, and was sent those from {start}"
             raise Transient(errors.DataLossError(self._url, cause), in_doubt=False)
         while start < self.position:
-            start += self._read(reply, _scratch(self.position - start))
+            start += await self._read(reply, _scratch(self.position - start))
         while self._targets:
             offset, buffer = self._targets[-1]
             done = self.position - offset
             space = buffer[done : done + _STEP] if done >= 0 else _scratch(-done)
-            count = self._read(reply, space)
+            count = await self._read(reply, space)
             self.checksum = crc32c(space[:count], self.checksum)
             self.position += count
             if done + count == len(buffer):
                 self._targets.pop()
             on_bytes(count)
 
-    def _read(self, reply: Reply, space: memoryview) -> int:
+    async def _read(self, reply: Reply, space: memoryview) -> int:
         check_cancelled()
-        if count := reply.read_some(space):
+        if count := await reply.read_some(space):
+            if stream := current.stream:
+                stream.received(count)
             return count
         cause = f"the reply ended at byte {self.position}, before {self.stop}"
         raise Transient(errors.UnavailableError(self._url, cause), in_doubt=False)

@@ -1,30 +1,22 @@
 """Random access to a local file."""
 
-import itertools
 import mmap
 import os
 import time
-from collections.abc import Iterator
 
 from tffs.backends.posix.stats import describe
 from tffs.core.ranges import Request
 from tffs.core.stat import Stat
 from tffs.core.statuses import os_errors
 from tffs.errors import AbortedError, InvalidArgumentError
-from tffs.options import MIB
 from tffs.runtime.random_access import RandomAccessFile, past_end
-from tffs.runtime.workers import Pool, check_cancelled
+from tffs.runtime.workers import check_cancelled
 
 _MOST_BUFFERS_PER_CALL = 1024  # IOV_MAX
-# Also keeps each call far below 2 GiB, where macOS fails and Linux comes up short.
-_REQUEST_SIZE = 16 * MIB
 _SAMPLE = 4096
 _APPEND_WAIT = 0.05
 # A change this soon after the last one may leave the modification time as it was.
 _CLOCK_TICK_NS = 50_000_000
-
-# Enough for a fast disk's queue, or for copying from the page cache on several cores.
-_pool = Pool(min(2 * (os.cpu_count() or 1), 16))
 
 
 class PosixRandomAccessFile(RandomAccessFile):
@@ -99,12 +91,6 @@ class PosixRandomAccessFile(RandomAccessFile):
             except BlockingIOError:
                 check_cancelled()
                 time.sleep(0.001)
-
-    def pool_for(self, request: Request) -> Pool:
-        return _pool
-
-    def request_sizes(self, total: int) -> Iterator[int]:
-        return itertools.repeat(_REQUEST_SIZE)
 
     def memory_map(self, *, private: bool = False) -> memoryview:
         """With `private` the map is writable, and changes stay in this process."""

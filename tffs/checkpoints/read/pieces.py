@@ -1,13 +1,13 @@
 """Making pieces ready to read: their files open, their ranges checked, nested files indexed."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from tffs.checkpoints.formats.index import Piece, Record, Source, blame, damaged, missing_shard
 from tffs.core.ranges import Request
 from tffs.core.stat import Stat
 from tffs.errors import NotFoundError
 from tffs.runtime.random_access import RandomAccessFile, Read, read_all
-from tffs.runtime.workers import Pool, run_each
+from tffs.runtime.workers import run_each
 
 _NESTED_EDGE = 2048
 """Enough of each end of a nested one-tensor archive to hold its index."""
@@ -85,9 +85,3 @@ class _Window(RandomAccessFile):
     def fetch(self, request: Request) -> None:
         targets = [(self._start + offset, buffer) for offset, buffer in request.targets]
         self._file.fetch(Request(self._start + request.start, self._start + request.stop, targets))
-
-    def pool_for(self, request: Request) -> Pool:
-        return self._file.pool_for(request)
-
-    def request_sizes(self, total: int) -> Iterator[int]:
-        return self._file.request_sizes(total)

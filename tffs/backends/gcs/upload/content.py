@@ -1,8 +1,8 @@
 """New content of any size for an object, in bounded memory."""
 
-import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 
 from tffs import errors
 from tffs.backends.gcs.mutations import Mutations
@@ -11,14 +11,14 @@ from tffs.backends.gcs.upload.parts import Parts
 from tffs.backends.gcs.upload.session import ResumableSession
 from tffs.core import paths
 from tffs.core.stat import Stat
+from tffs.net.lanes import Job
 from tffs.net.transport import Body
 from tffs.options import KIB, MIB
 from tffs.runtime.budget import MemoryBudget
-from tffs.runtime.workers import Batch, Pool
+from tffs.runtime.workers import Batch, Bell, check_cancelled
 
 LARGEST_SINGLE_REQUEST = 16 * MIB
-_PART = 8 * MIB
-_SMALLEST_PART = MIB
+_SMALLEST_PART, _LARGEST_PART = MIB, 16 * MIB
 _RESERVATION_STEP = 256 * KIB
 _SMALLEST_KEPT = 64 * KIB
 
@@ -28,7 +28,47 @@ class Uploads:
 
     def __init__(self, mutations: Mutations, budget: MemoryBudget) -> None:
         self.mutations, self.budget = mutations, budget
-        self.pool = Pool(mutations.api.options.concurrency)
+
+
+@dataclass(frozen=True, slots=True)
+class _Later:
+    size: int
+    produce: Callable[[], bytes | memoryview]
+
+    def __len__(self) -> int:
+        return self.size
+
+
+@dataclass(slots=True, eq=False)
+class _Buffer:
+    """Bytes that have not been sent, and how much of the memory budget they hold."""
+
+    pieces: list[bytes | bytearray | memoryview | _Later] = field(default_factory=list)
+    size: int = 0
+    reserved: int = 0
+    unused: int = 0
+    """Small writes reserve in steps."""
+
+    def body(self) -> Body:
+        return [it.produce() if isinstance(it, _Later) else it for it in self.pieces]
+
+    def split(self, size: int) -> "_Buffer":
+        """Take about the first `size` bytes, with their share of the budget."""
+        front, count = _Buffer(), 0
+        for piece in self.pieces:
+            if front.size >= size:
+                break
+            room = size - front.size
+            if len(piece) > room and not isinstance(piece, _Later):
+                piece, self.pieces[count] = memoryview(piece)[:room], memoryview(piece)[room:]
+            else:
+                count += 1
+            front.pieces.append(piece)
+            front.size += len(piece)
+        front.reserved = self.reserved * front.size // self.size
+        del self.pieces[:count]
+        self.size, self.reserved = self.size - front.size, self.reserved - front.reserved
+        return front
 
 
 class Upload:
@@ -37,99 +77,140 @@ class Upload:
     def __init__(
         self, uploads: Uploads, url: str, resource: Resource, if_version: str | None
     ) -> None:
-        self._uploads, self._budget = uploads, uploads.budget
+        self._mutations, self._budget = uploads.mutations, uploads.budget
+        self._streams = uploads.mutations.api.streams
         self._url, self._resource, self._if_version = url, resource, if_version
-        self._pieces: list[bytes | bytearray | memoryview] = []
-        self._buffered = self._reserved = self._shipped = 0
+        self._buffer, self._shipped = _Buffer(), 0
+        self._ship_at = LARGEST_SINGLE_REQUEST
         self._parts = Parts(uploads.mutations, url, resource)
         self._session: ResumableSession | None = None
-        self._batch = Batch()
+        self._batch, self._part_ended = Batch(), Bell()
         self._uploaded: dict[int, Stat] = {}
-        self._lock = threading.Lock()
         self._in_flight: dict[int, int] = {}
+        """What each part holds of the budget. Whoever pops an entry releases that."""
 
     def write(self, data: bytes | memoryview, *, borrow: bool = False) -> None:
         view = memoryview(data)
-        keep = len(view) >= _SMALLEST_KEPT and (borrow or isinstance(view.obj, bytes))
+        is_kept = len(view) >= _SMALLEST_KEPT and (borrow or isinstance(view.obj, bytes))
         with self._naming_the_target():
             while view:
-                if self._buffered == self._part_size():
-                    self._ship()
-                piece = view[: self._part_size() - self._buffered]
+                self._make_room()
+                piece = view[: self._ship_at - self._buffer.size]
                 view = view[len(piece) :]
-                within_budget = self._reserve(len(piece))
-                if keep:
-                    self._pieces.append(piece)
-                elif len(piece) >= _SMALLEST_KEPT:
-                    self._pieces.append(bytes(piece))
-                elif self._pieces and isinstance(last := self._pieces[-1], bytearray):
-                    last += piece
-                else:
-                    self._pieces.append(bytearray(piece))
-                self._buffered += len(piece)
-                if not within_budget and self._buffered >= _SMALLEST_PART:
+                # Borrowed memory stays whether we hold it or not.
+                within_budget = (borrow and is_kept) or self._reserve(len(piece))
+                self._add(piece, is_kept)
+                if not within_budget and self._buffer.size >= _SMALLEST_PART:
                     self._ship()
 
-    def _part_size(self) -> int:
-        return _PART if self._shipped else LARGEST_SINGLE_REQUEST
+    def write_later(self, size: int, produce: Callable[[], bytes | memoryview]) -> None:
+        """`produce` is called by the worker that sends its bytes."""
+        if size:
+            with self._naming_the_target():
+                self._make_room()
+                self._reserve(size)
+                self._buffer.pieces.append(_Later(size, produce))
+                self._buffer.size += size
+
+    def _make_room(self) -> None:
+        if self._buffer.size >= self._ship_at:
+            self._ship()
+
+    def _add(self, piece: memoryview, is_kept: bool) -> None:
+        pieces = self._buffer.pieces
+        if is_kept:
+            pieces.append(piece)
+        elif len(piece) >= _SMALLEST_KEPT:
+            pieces.append(bytes(piece))
+        elif pieces and isinstance(last := pieces[-1], bytearray):
+            last += piece
+        else:
+            pieces.append(bytearray(piece))
+        self._buffer.size += len(piece)
 
     def _reserve(self, size: int) -> bool:
-        missing = self._buffered + size - self._reserved
-        if missing <= 0:
+        buffer = self._buffer
+        buffer.unused -= size
+        if buffer.unused >= 0:
             return True
-        step = max(missing, min(self._reserved, _RESERVATION_STEP))
+        step = max(-buffer.unused, min(buffer.reserved, _RESERVATION_STEP))
         within_budget = self._budget.reserve(step)
-        self._reserved += step
+        buffer.reserved, buffer.unused = buffer.reserved + step, buffer.unused + step
         return within_budget
 
+    def _part_size(self) -> int:
+        """As large as the file so far and the memory allow, with a part for every stream."""
+        lane = self._streams.uploads
+        # A file is likely to go on for as long again, and the last parts should end together.
+        size = lane.part_size(max(self._shipped, 2 * lane.width.streams * _SMALLEST_PART))
+        if self._buffer.reserved:
+            size = min(size, self._budget.capacity // lane.width.streams)
+        return min(max(size, _SMALLEST_PART), _LARGEST_PART)
+
     def _ship(self) -> None:
-        if self._batch.stopped:
-            self._batch.wait()
         # No byte is let go before it is known that parts can be joined and removed.
         if not self._shipped and not self._parts.are_possible():
             self._session = ResumableSession(
-                self._uploads.mutations, self._url, self._resource, self._if_version
+                self._mutations, self._url, self._resource, self._if_version
             )
         if self._session:
-            self._session.add(self._pieces)
-            self._budget.release(self._reserved)
-        else:
-            offset, pieces = self._shipped, self._pieces
-            with self._lock:
-                self._in_flight[offset] = self._reserved
-            self._budget.promise_release(self._reserved)
-            self._batch.submit(self._uploads.pool, lambda: self._upload_part(offset, pieces))
-        self._shipped += self._buffered
-        self._pieces, self._buffered, self._reserved = [], 0, 0
+            self._session.add(self._buffer.body())
+            self._shipped += self._buffer.size
+        while self._buffer.size and not self._session:
+            self._await_a_stream()
+            self._ship_at = self._part_size()
+            is_last = self._buffer.size < self._ship_at + _SMALLEST_PART
+            self._start_part(self._buffer.split(self._buffer.size if is_last else self._ship_at))
+        self._drop_buffer()
+
+    def _await_a_stream(self) -> None:
+        """A short queue lets each part be cut to what the earlier ones have shown of the link."""
+        width = self._streams.uploads.width
+
+        def each_tick() -> None:
+            check_cancelled()
+            self._streams.wake()
+
+        self._part_ended.wait_until(
+            lambda: self._batch.stopped or len(self._in_flight) < width.streams * 5 // 4 + 1,
+            each_tick,
+        )
         if self._batch.stopped:
             self._batch.wait()
 
-    def _upload_part(self, offset: int, pieces: Body) -> None:
-        try:
-            self._uploaded[offset] = self._parts.upload(pieces)
-        except BaseException as error:
-            # The queued parts will never run, and other files may be waiting for their memory.
-            self._batch.stop(error)
-            self._release(list(self._in_flight))
-            raise
-        self._release([offset])
+    def _start_part(self, part: _Buffer) -> None:
+        offset, self._shipped = self._shipped, self._shipped + part.size
+        self._in_flight[offset] = part.reserved
+
+        async def upload() -> None:
+            try:
+                self._uploaded[offset] = self._parts.upload(part.body())
+            except BaseException as error:
+                # The queued parts will never run, and other files may be waiting for their memory.
+                self._batch.stop(error)
+                self._release(list(self._in_flight))
+                raise
+            part.pieces.clear()
+            self._release([offset])
+
+        steps = ((part.size, upload()) for _ in range(1))
+        self._streams.submit(self._streams.uploads, Job(self._batch, steps, part.size, blocks=True))
+        self._budget.promise_release(part.reserved)
 
     def _release(self, offsets: list[int]) -> None:
-        with self._lock:
-            size = sum(self._in_flight.pop(offset, 0) for offset in offsets)
+        size = sum(self._in_flight.pop(offset, 0) for offset in offsets)
         self._budget.release(size, promised=True)
+        self._part_ended.ring()
 
     def finish(self) -> Stat:
         try:
             with self._naming_the_target():
                 if self._session:
-                    return self._session.finish(self._pieces)
+                    return self._session.finish(self._buffer.body())
                 if not self._shipped:
-                    return self._uploads.mutations.upload(
-                        self._url, self._pieces, self._resource, self._if_version
-                    )
-                if self._buffered:
-                    self._ship()
+                    body = self._buffer.body()
+                    return self._mutations.upload(self._url, body, self._resource, self._if_version)
+                self._ship()
                 self._batch.wait()
                 parts = [self._uploaded[offset] for offset in sorted(self._uploaded)]
                 return self._parts.join(parts, self._if_version, consume=True)
@@ -149,8 +230,8 @@ class Upload:
             session.cancel()
 
     def _drop_buffer(self) -> None:
-        self._budget.release(self._reserved)
-        self._pieces, self._buffered, self._reserved = [], 0, 0
+        dropped, self._buffer = self._buffer, _Buffer()
+        self._budget.release(dropped.reserved)
 
     @contextmanager
     def _naming_the_target(self) -> Iterator[None]:

@@ -1,0 +1,30 @@
+"""The proxy that the environment names."""
+
+import base64
+import os
+from urllib.parse import SplitResult, unquote, urlsplit
+
+from tffs import errors
+
+
+def proxy_for(origin: SplitResult) -> SplitResult | None:
+    if not any(name.lower().endswith("_proxy") for name in os.environ):
+        return None
+    from requests.utils import get_environ_proxies, select_proxy  # Slow to import.
+
+    proxy = select_proxy(origin.geturl(), get_environ_proxies(origin.geturl()))
+    if not proxy:
+        return None
+    parts = urlsplit(proxy if "://" in proxy else f"http://{proxy}")
+    if parts.scheme != "http":
+        raise errors.UnimplementedError(
+            origin.geturl(), f"the proxy is {parts.scheme}://, and tffs speaks only to http:// ones"
+        )
+    return parts
+
+
+def proxy_authorization(proxy: SplitResult) -> list[str]:
+    if proxy.username is None:
+        return []
+    secret = f"{unquote(proxy.username)}:{unquote(proxy.password or '')}"
+    return [f"Proxy-Authorization: Basic {base64.b64encode(secret.encode()).decode()}"]

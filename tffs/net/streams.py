@@ -1,0 +1,229 @@
+"""Running requests to one host, as many at a time as its lanes' widths allow."""
+
+import math
+import resource
+import select
+import threading
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from tffs.net import waits
+from tffs.net.lanes import BYTES, REQUESTS, Job, Lane
+from tffs.net.waits import NO_DESCRIPTOR, Steps
+from tffs.runtime.fork import PerProcess
+from tffs.runtime.signals import on_main_thread
+from tffs.runtime.workers import Batch, current, start_thread
+
+_Result = TypeVar("_Result")
+
+# Up to here each stream has a thread, and beyond it they share. One thread for all would be
+# cheaper, but beside a busy Python thread each of its system calls would wait 5 ms for the GIL.
+_THREADS = 32
+_MOST_STREAMS = 512
+
+
+def most_connections() -> int:
+    """What one kind of traffic may take of the process's descriptors."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return _MOST_STREAMS if limit < 0 else min(max(limit // 4, 2), _MOST_STREAMS)
+
+
+class Stream:
+    """One place in a lane. The transport reports to the one that its thread is serving."""
+
+    __slots__ = ("batch", "began", "lane", "owner", "size", "steps", "total_before", "wait")
+
+    def __init__(self, owner: "Streams", lane: Lane, size: int) -> None:
+        self.owner, self.lane, self.size = owner, lane, size
+        self.began, self.total_before = time.monotonic(), lane.total
+        self.batch: Batch
+        self.steps: Steps[object]
+        self.wait = (NO_DESCRIPTOR, 0.0)
+        """The descriptor that it waits for, and until when."""
+        lane.began(self.began, size)
+
+    def answered(self, seconds: float) -> None:
+        with self.owner.lock:
+            self.lane.answered(time.monotonic(), seconds)
+
+    def received(self, count: int) -> None:
+        if self.lane is self.owner.downloads:
+            with self.owner.lock:
+                before = self.lane.width.streams
+                self.lane.moved(time.monotonic(), count)
+            if self.lane.width.streams > before:
+                self.owner.wake()
+
+    def refused(self) -> None:
+        with self.owner.lock:
+            self.lane.width.refused(time.monotonic())
+
+
+class Streams(PerProcess):
+    """Thread-safe. Only its own threads and other workers take its lock, never the main thread.
+
+    Small requests have a lane of their own, so that none queues behind a large transfer.
+    """
+
+    def __init__(self, cap: int | None) -> None:
+        self.cap = cap
+        super().__init__()
+
+    def _reset(self) -> None:
+        most = self.cap or most_connections()
+        self.lock = threading.Lock()
+        self.requests = Lane(REQUESTS, min(most, self.cap or 256))
+        self.downloads, self.uploads = Lane(BYTES, most), Lane(BYTES, most)
+        self._lanes = (self.requests, self.uploads, self.downloads)
+        self._active = 0
+
+    @property
+    def widest(self) -> int:
+        """The most streams that one lane has had at once."""
+        return max(lane.widest for lane in self._lanes)
+
+    def submit(self, lane: Lane, job: Job) -> None:
+        if self.cap and current.stream:  # Waiting for a second place could deadlock.
+            for _, steps in job.parts:
+                waits.run(steps)
+            return
+        job.ticket = job.batch.expect()
+        job.batch.revivers[self.wake] = None
+        lane.arrivals.append(job)
+        self.wake()
+
+    def wake(self) -> None:
+        if self._active != self.cap and any(lane.has_work_and_room() for lane in self._lanes):
+            start_thread(lambda: self._serve([]))
+
+    def call(self, begin: Callable[[], Steps[_Result]], size: int = 0) -> _Result:
+        """Run one request when its turn comes. `size` is given for a large download."""
+        # A thread that holds a place uses it, and the main thread's one request needs no turn.
+        if current.stream or (on_main_thread() and not self.cap and not size):
+            return waits.run(begin())
+        lane = self.downloads if size else self.requests
+        if not on_main_thread() and (stream := self._step_in(lane, size or 1)):
+            current.stream = stream
+            succeeded = False
+            try:
+                result, succeeded = waits.run(begin()), True
+                return result
+            finally:
+                current.stream = None
+                self._end(stream, succeeded)
+                self.wake()
+        results: list[_Result] = []
+
+        async def keep() -> None:
+            results.append(await begin())
+
+        with Batch() as batch:
+            self.submit(lane, Job(batch, ((size or 1, keep()) for _ in range(1)), size or 1))
+            batch.wait()
+        return results.pop()
+
+    def _step_in(self, lane: Lane, size: int) -> Stream | None:
+        """A place for the caller's own thread, if one is free and nobody is waiting for it."""
+        with self.lock:
+            if lane.arrivals or lane.jobs or not self._has_room(lane):
+                return None
+            self._active += 1
+            return Stream(self, lane, size)
+
+    def _has_room(self, lane: Lane) -> bool:
+        return lane.active < lane.width.streams and self._active != self.cap
+
+    def _end(self, stream: Stream, succeeded: bool) -> None:
+        lane, now = stream.lane, time.monotonic()
+        with self.lock:
+            if lane.active < lane.width.streams * 3 // 4:
+                lane.width.had_room()
+            if lane is self.requests or (lane is self.uploads and succeeded):
+                lane.moved(now, stream.size)
+            if succeeded:
+                lane.measured(stream.size, now - stream.began, lane.total - stream.total_before)
+            lane.active, lane.in_flight = lane.active - 1, lane.in_flight - stream.size
+            self._active -= 1
+
+    def _admit(self, served: int) -> list[Stream]:
+        """Start all that may start. Returns this thread's share, and finds the rest threads."""
+        sharing: list[Stream] = []
+        groups: list[list[Stream]] = []
+        with self.lock:
+            for lane in self._lanes:
+                while self._has_room(lane) and (job := lane.next_job()):
+                    if stream := self._begin(lane, job):
+                        groups.append([stream]) if job.blocks else sharing.append(stream)
+            share = math.ceil(self._active / _THREADS)
+        room = max(share - served, 1)
+        own, rest = sharing[:room], sharing[room:]
+        groups += [rest[at : at + share] for at in range(0, len(rest), share or 1)]
+        if groups and not (own or served):
+            own = groups.pop()
+        for group in groups:
+            start_thread(lambda group=group: self._serve(group))  # type: ignore[misc]
+        return own
+
+    def _begin(self, lane: Lane, job: Job) -> Stream | None:
+        stream, size = None, job.left
+        if job.batch.enter(job):
+            size, steps = next(job.parts)
+            stream = Stream(self, lane, size)
+            stream.batch, stream.steps = job.batch, steps
+            job.batch.enter(stream)
+            self._active += 1
+        job.left, lane.waiting = job.left - size, lane.waiting - size
+        if job.left <= 0:
+            lane.jobs.remove(job)
+            job.batch.forget(job.ticket)
+        job.batch.leave(job)
+        return stream
+
+    def _serve(self, fresh: list[Stream]) -> None:
+        """Take turns among this thread's streams, and replace each that ends."""
+        served: list[Stream] = []
+        poller = select.poll()
+        fresh = fresh or self._admit(0)
+        while fresh or served:
+            turns: list[tuple[Stream, bool | None]] = [(stream, None) for stream in fresh]
+            served += fresh
+            if not fresh:
+                until = min([stream.wait[1] for stream in served])
+                ready = dict(poller.poll(max(until - time.monotonic(), 0) * 1000))
+                now = time.monotonic()
+                turns = [
+                    (stream, stream.wait[0] in ready)
+                    for stream in served
+                    if stream.wait[0] in ready or stream.wait[1] <= now
+                ]
+            before = len(served)
+            for stream, is_ready in turns:
+                if not self._step(stream, is_ready, poller):
+                    served.remove(stream)
+            turns, stream = [], None  # type: ignore[assignment]
+            fresh = self._admit(len(served)) if len(served) < before else []
+
+    def _step(self, stream: Stream, is_ready: bool | None, poller: "select.poll") -> bool:
+        """Run a stream up to its next wait. False if it has ended."""
+        if stream.wait[0] != NO_DESCRIPTOR:
+            poller.unregister(stream.wait[0])
+        outer = current.batch, current.stream
+        current.batch, current.stream = stream.batch, stream
+        succeeded = False
+        try:
+            descriptor, events, seconds = stream.steps.send(is_ready)
+        except StopIteration:
+            succeeded = True
+        except BaseException as error:
+            stream.batch.stop(error)
+        else:
+            stream.wait = descriptor, time.monotonic() + seconds
+            if descriptor != NO_DESCRIPTOR:
+                poller.register(descriptor, events)
+            return True
+        finally:
+            current.batch, current.stream = outer
+        self._end(stream, succeeded)
+        stream.batch.leave(stream)
+        return False

@@ -1,0 +1,118 @@
+"""How many streams to keep open. Pure: it is told the time and what has moved.
+
+Neither the link's rate nor one stream's is known beforehand, so the width is found by trials. A
+round measures the total rate. A trial changes the width for one round, and is kept if it paid.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+_FEWEST = 2
+_SHORTEST_ROUND, _LONGEST_ROUND = 0.05, 1.0
+_FIRST_REST, _LONGEST_REST = 1.0, 30.0
+_FIRST_GROWTH, _LATER_GROWTH, _SHRINKAGE = 4.0, 2.0, 0.7
+_LEAST_GAIN = 1.15
+"""A smaller rise of the total is noise."""
+_LEAST_KEPT = 0.95
+_SPARE = 1.4
+"""Streams beyond the bare need cover those that are waiting for a first byte."""
+
+
+class Scale(NamedTuple):
+    """What is measured, bytes or requests, in its own units."""
+
+    first_width: int
+    per_round: int
+    """How much each stream must move, on average, for a round to count."""
+    crawl: float
+    """A stream's rate at which more streams would only bring timeouts."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Baseline:
+    width: int
+    rate: float
+
+
+class Width:
+    def __init__(self, scale: Scale, most: int) -> None:
+        self._scale, self._most = scale, most
+        self.streams = min(scale.first_width, most)
+        self._baseline: _Baseline | None = None
+        self._factor = _FIRST_GROWTH
+        self._next_trial, self._rest = 0.0, _FIRST_REST
+        self.restart(0.0, self.streams)
+
+    def restart(self, now: float, newcomers: int) -> None:
+        """Begin a round. Its clock starts once most of the new streams have been answered."""
+        self._began, self._moved = now, 0
+        self._unanswered = newcomers * 3 // 4
+        self._refusals, self._had_room = 0, False
+
+    def answered(self, now: float) -> None:
+        if self._unanswered:
+            self._unanswered -= 1
+            self._began, self._moved = now, 0
+
+    def had_room(self) -> None:
+        """A stream had nothing to do, so this round says nothing of the link."""
+        self._had_room = True
+
+    def refused(self, now: float) -> None:
+        """The server pushed back, or a stream timed out. A few such are no sign of overload."""
+        self._refusals += 1
+        if self._refusals >= max(self.streams // 4, 3):
+            self._conclude(now, self.streams // 2, _LATER_GROWTH)
+            self.restart(now, 0)
+
+    def moved(self, now: float, amount: int, active: int, cpu_room: float = math.inf) -> float:
+        """Count progress. Returns the total rate if this ends a round, and otherwise 0.
+
+        `cpu_room` is how many times its present load the processor could carry.
+        """
+        if active > self.streams:  # Those that a cut left over have to end first.
+            self._began, self._moved = now, 0
+            return 0.0
+        self._moved += amount
+        elapsed = now - self._began
+        is_enough = self._moved >= active * self._scale.per_round and not self._unanswered
+        if elapsed < (_SHORTEST_ROUND if is_enough else _LONGEST_ROUND):
+            return 0.0
+        rate, before = self._moved / elapsed, self.streams
+        if self._baseline and not self._had_room:
+            self._judge(now, self._baseline, rate, cpu_room)
+        elif now >= self._next_trial and not self._had_room:
+            self._try(rate, self._factor, cpu_room)
+        self.restart(now, max(self.streams - before, 0))
+        return rate
+
+    def _try(self, rate: float, factor: float, cpu_room: float) -> None:
+        if rate < self.streams * self._scale.crawl or (factor > 1 and self.streams == self._most):
+            factor = _SHRINKAGE
+        self._baseline = _Baseline(self.streams, rate)
+        self._resize(self.streams * min(factor, max(cpu_room, 1.5)))
+
+    def _judge(self, now: float, baseline: _Baseline, rate: float, cpu_room: float) -> None:
+        gain, growth = rate / baseline.rate, self.streams / baseline.width
+        if growth < 1 and gain >= _LEAST_KEPT:
+            self._conclude(now, self.streams, _SHRINKAGE)
+        elif growth <= 1:
+            self._conclude(now, baseline.width, _LATER_GROWTH, in_vain=True)
+        elif gain < _LEAST_GAIN:
+            self._conclude(now, baseline.width, _SHRINKAGE, in_vain=True)
+        elif self.streams < self._most and gain * _SPARE >= growth:
+            self._try(rate, _LATER_GROWTH, cpu_room)
+        else:
+            self._conclude(now, min(self.streams, baseline.width * gain * _SPARE), _LATER_GROWTH)
+            self._next_trial = now if self.streams < self._most else self._next_trial
+
+    def _conclude(self, now: float, width: float, factor: float, *, in_vain: bool = False) -> None:
+        """Settle on `width`, and try `factor` after a rest that grows while trials fail."""
+        self._resize(width)
+        self._baseline, self._factor = None, factor
+        self._next_trial = now + self._rest
+        self._rest = min(2 * self._rest, _LONGEST_REST) if in_vain else _FIRST_REST
+
+    def _resize(self, width: float) -> None:
+        self.streams = min(max(round(width), _FEWEST), self._most)

@@ -1,0 +1,22 @@
+"""The `tffs` logger, as workers use it."""
+
+import logging
+import time
+
+from tffs.runtime.workers import Batch, Pool
+
+_logger = logging.getLogger("tffs")
+_writer = Pool(1)
+_LONGEST_WAIT = 0.1
+
+
+def log(level: int, message: str, *arguments: object) -> None:
+    """Write a record, waiting only briefly for it.
+
+    A signal handler may be waiting for this worker while the code that it interrupted holds
+    one of `logging`'s locks.
+    """
+    if level >= _logger.getEffectiveLevel():
+        batch, deadline = Batch(), time.monotonic() + _LONGEST_WAIT
+        batch.submit(_writer, lambda: _logger.log(level, message, *arguments))
+        batch.bell.wait_until(lambda: batch.done or time.monotonic() > deadline, _writer.revive)
