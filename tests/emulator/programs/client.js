@@ -21,7 +21,9 @@ const text = async (file) => (await file.download())[0].toString();
 async function objects(bucket) {
   const file = bucket.file("dir/a b+c%é.txt");
   await file.save("small", { resumable: false, contentType: "text/plain" });
-  await assert.rejects(file.save("again", { preconditionOpts: { ifGenerationMatch: 0 } }), { code: 412 });
+  const onlyIfNew = { preconditionOpts: { ifGenerationMatch: 0 } };
+  await assert.rejects(file.save("again", { ...onlyIfNew, resumable: false }), { code: 412 });
+  await assert.rejects(file.save("again", onlyIfNew), { status: 412 });
   await bucket.file("large").save(large, { chunkSize: 256 * 1024 });
   assert.deepEqual((await bucket.file("large").download())[0], large);
   assert.deepEqual((await bucket.file("large").download({ start: 5, end: 9 }))[0], large.subarray(5, 10));
