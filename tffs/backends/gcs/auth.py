@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from tffs.backends.gcs import credentials
-from tffs.backends.gcs.turns import Turns
 from tffs.errors import StatusError, UnauthenticatedError, UnavailableError
 from tffs.net.retry import Transient
 from tffs.runtime.signals import shielded
+from tffs.runtime.turns import Turns
 
 _Result = TypeVar("_Result")
 

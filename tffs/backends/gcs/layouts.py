@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from tffs import errors
 from tffs.backends.gcs.api import Api, bucket_path
-from tffs.backends.gcs.turns import Turns
 from tffs.core import paths
 from tffs.runtime.signals import shielded
+from tffs.runtime.turns import Turns
 
 # Other emulators lack the call, and it needs the permission to list.
 _REFUSALS = (

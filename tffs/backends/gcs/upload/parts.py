@@ -6,13 +6,13 @@ from functools import partial
 from tffs import errors
 from tffs.backends.gcs.mutations import Mutations, verified
 from tffs.backends.gcs.resources import Resource, is_locked, placement
-from tffs.backends.gcs.turns import Turns
 from tffs.core import paths
 from tffs.core.backend import ABSENT
 from tffs.core.checksums import checksum_of, joined
 from tffs.core.stat import Stat
 from tffs.net.transport import Body
 from tffs.runtime.signals import shielded
+from tffs.runtime.turns import Turns
 from tffs.runtime.workers import run_each
 
 MOST_SOURCES = 32
