@@ -37,10 +37,10 @@ class Storage:
     """
 
     def __init__(self, options: Options, foreign_options: Mapping[str, Any] | None = None) -> None:
-        self.options = options
-        self.counters = Counters()
-        self.budget = MemoryBudget(options.buffer_memory)
-        self.blocks = BlockCache(
+        self.options: Options = options
+        self.counters: Counters = Counters()
+        self.budget: MemoryBudget = MemoryBudget(options.buffer_memory)
+        self.blocks: BlockCache = BlockCache(
             options.cache_block_size,
             options.cache_max_size,
             options.cache_max_staleness,

@@ -1,12 +1,13 @@
-"""The promises of the Backend protocol, on both backends."""
+"""The promises of the Backend protocol, on each backend."""
 
-from concurrent.futures import ThreadPoolExecutor
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 
 from tests.support import MIB, noise
 from tffs import errors, gfile
-from tffs.core import paths
 from tffs.core.backend import ABSENT, WriteOptions
 from tffs.runtime.random_access import Read, read_all
 from tffs.storage import get_storage
@@ -15,6 +16,13 @@ from tffs.storage import get_storage
 @pytest.fixture
 def backend(root):
     return get_storage().backend(root)
+
+
+@pytest.fixture
+def rivals():
+    """Four other writers, each in a process of its own."""
+    with ProcessPoolExecutor(4, multiprocessing.get_context("fork")) as pool:
+        yield pool
 
 
 def write(backend, url, data, options=None):
@@ -81,7 +89,7 @@ def test_the_status_table(backend, root, operation):
         except errors.StatusError as error:
             assert f"{scene}/in/" in str(error)
             found.append(SHORT[error.code.name])
-    assert " ".join(found) == STATUSES[operation][paths.is_gcs(root)]
+    assert " ".join(found) == STATUSES[operation][backend.is_remote]
 
 
 def test_a_read_past_the_end_is_out_of_range_and_delivers_the_bytes(backend, root):
@@ -166,3 +174,156 @@ def test_a_moved_source_that_has_changed_is_kept(backend, root):
     with pytest.raises(errors.AbortedError):
         backend.delete_moved(copied)
     assert read(backend, f"{root}/f") == b"copied and more"
+
+
+def test_a_discarded_write_keeps_the_old_version(backend, root):
+    write(backend, url := f"{root}/f", b"old")
+    before, file = backend.stat(url), backend.open_writable(url)
+    file.write(b"half")
+    assert read(backend, url) == b"old"
+    file.discard()
+    assert (backend.stat(url), [*backend.list(root, temporaries=True)]) == (before, [before])
+
+
+def test_bytes_produced_later_keep_their_place(backend, root):
+    with backend.open_writable(f"{root}/f") as file:
+        file.write(b"a")
+        file.write_later(2, lambda: b"bb")
+        file.write(b"c")
+        assert file.tell() == 4
+    assert read(backend, f"{root}/f") == b"abbc"
+
+
+@pytest.mark.parametrize("newer", [b"old", b"longer"])
+def test_deleting_a_known_file_spares_its_replacements(backend, root, newer):
+    write(backend, url := f"{root}/f", b"old")
+    known = backend.stat(url)
+    for _ in range(3):  # A disk hands the first inode out again.
+        write(backend, url, newer)
+        backend.delete_file(url, known)
+        assert read(backend, url) == newer
+
+
+def test_a_known_file_is_deleted_though_it_grew_and_may_be_gone_already(backend, root):
+    write(backend, url := f"{root}/f", b"old")
+    known = backend.stat(url)
+    append(backend, url, b" and more")
+    for _ in range(2):
+        backend.delete_file(url, known)
+        with pytest.raises(errors.NotFoundError):
+            backend.stat(url)
+
+
+def test_a_known_folder_that_was_refilled_or_is_gone_is_no_error(backend, root):
+    backend.create_dirs(url := f"{root}/d")
+    known = backend.stat(url)
+    write(backend, f"{url}/f", b"new")
+    backend.delete_dir(url, known)
+    assert read(backend, f"{url}/f") == b"new"
+    backend.delete_file(f"{url}/f")
+    for _ in range(2):
+        backend.delete_dir(url, known)
+        with pytest.raises(errors.NotFoundError):
+            backend.stat(url)
+
+
+def test_a_known_version_that_is_gone_is_never_read_as_another(backend, root):
+    write(backend, url := f"{root}/f", b"old")
+    known = backend.stat(url)
+    for change in (lambda: write(backend, url, b"new"), lambda: backend.delete_file(url)):
+        change()
+        with (
+            pytest.raises(errors.AbortedError),
+            backend.open_random_access(url, known=known) as file,
+        ):
+            file.read(0, 3)
+
+
+def test_a_known_file_that_only_grew_can_be_read(backend, root):
+    write(backend, url := f"{root}/f", b"old")
+    known = backend.stat(url)
+    append(backend, url, b" and more")
+    with backend.open_random_access(url, known=known) as file:
+        assert file.read(0, 3) == b"old"
+    assert backend.has_grown(known, backend.stat(url))
+    assert backend.identity(known) == backend.identity(backend.stat(url))
+
+
+def test_joining_files_honours_the_version_condition(backend, root):
+    write(backend, f"{root}/a", b"a")
+    write(backend, url := f"{root}/f", b"old")
+    sources, stale = [backend.stat(f"{root}/a")] * 2, backend.stat(url).version
+    backend.concatenate(sources, url, WriteOptions(stale))
+    for version, error in [(stale, errors.FailedPreconditionError), (ABSENT, FileExistsError)]:
+        with pytest.raises(error):
+            backend.concatenate(sources[:1], url, WriteOptions(version))
+    assert read(backend, url) == b"aa"
+
+
+def test_an_append_honours_or_refuses_a_version_condition(backend, root):
+    write(backend, url := f"{root}/f", b"old")
+    with (
+        pytest.raises(errors.StatusError),
+        backend.open_appendable(url, WriteOptions(ABSENT)) as file,
+    ):
+        file.write(b"new")
+    assert read(backend, url) == b"old"
+
+
+def count_up(url, times):
+    """Add one to a stored number, by compare and swap."""
+    backend = get_storage().backend(url)
+    while times:
+        with suppress(errors.FailedPreconditionError, errors.AbortedError):
+            with backend.open_random_access(url) as file:
+                number = int(file.read(0, file.size))
+            write(backend, url, b"%04d" % (number + 1), WriteOptions(file.stat.version))
+            times -= 1
+
+
+def test_rivals_that_write_on_a_condition_lose_no_update(backend, root, rivals):
+    write(backend, url := f"{root}/count", b"0000")
+    list(rivals.map(count_up, [url] * 4, [10 if backend.is_remote else 100] * 4))
+    assert int(read(backend, url)) == (40 if backend.is_remote else 400)
+
+
+def claim(folder, way):
+    """The numbers of the names that this rival was the first to take."""
+    backend, won = get_storage().backend(folder), []
+    for number in range(10):
+        target, own = f"{folder}/{number}", f"{folder}/{way}{number}"
+        write(backend, own, way.encode())
+        with suppress(errors.AlreadyExistsError):
+            if way == "write":
+                write(backend, target, b"write", WriteOptions(ABSENT))
+            elif way == "concatenate":
+                backend.concatenate([backend.stat(own)], target, WriteOptions(ABSENT))
+            else:
+                getattr(backend, way)(backend.stat(own), target, overwrite=False)
+            won.append(number)
+    return won
+
+
+def test_exactly_one_rival_takes_a_free_name(backend, root, rivals):
+    ways = ["write", "copy", "rename", "concatenate"]
+    won = zip(ways, rivals.map(claim, [root] * 4, ways), strict=True)
+    winners = sorted((number, way.encode()) for way, numbers in won for number in numbers)
+    assert winners == [(number, read(backend, f"{root}/{number}")) for number in range(10)]
+
+
+def replace_or_sweep(known, is_writer):
+    backend = get_storage().backend(known[0].url)
+    for stat in known:
+        if is_writer:
+            write(backend, stat.url, b"new")
+        else:
+            backend.delete_file(stat.url, stat)
+
+
+def test_a_sweep_of_known_files_never_takes_a_rivals_new_one(backend, root, rivals):
+    urls = [f"{root}/{number}" for number in range(20 if backend.is_remote else 200)]
+    for url in urls:
+        write(backend, url, b"old")
+    known = [backend.stat(url) for url in urls]
+    list(rivals.map(replace_or_sweep, [known, known[::-1], known], [True, False, False]))
+    assert [read(backend, url) for url in urls] == [b"new"] * len(urls)

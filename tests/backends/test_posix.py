@@ -21,7 +21,7 @@ def test_short_reads_and_eagain_are_gone_through(tmp_path, monkeypatch):
         return real(descriptor, [buffers[0][:37]], offset)
 
     monkeypatch.setattr(os, "preadv", reluctant)
-    with get_storage().posix.open_random_access(str(tmp_path / "f")) as file:
+    with get_storage().backend("/").open_random_access(str(tmp_path / "f")) as file:
         assert file.read(3, 990) == data[3:993]
 
 
@@ -31,7 +31,7 @@ def test_one_read_of_more_than_2_gib(tmp_path):
     with open(tmp_path / "f", "wb") as sparse:
         sparse.seek(size - 3)
         sparse.write(b"end")
-    with get_storage().posix.open_random_access(str(tmp_path / "f")) as file:
+    with get_storage().backend("/").open_random_access(str(tmp_path / "f")) as file:
         data = file.read(0, size)
     assert (len(data), data[-4:]) == (size, b"\0end")
 

@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 from tffs_emulator import Fault
 
-from tffs.core import paths
 from tffs.net import retry
 
 names = st.sampled_from(["a", "b", "run/a", "run/b[1]", "run2/a"])
@@ -18,7 +17,7 @@ offsets = st.integers(0, 50)
 
 
 def test_the_filesystem_behaves_as_a_dict(request, root, external_gcs, monkeypatch):
-    if paths.is_gcs(root) and not external_gcs:
+    if root.startswith("gs://") and not external_gcs:
         monkeypatch.setattr(retry, "_FIRST_PAUSE", 0.001)
         for seed, kind in enumerate(("status", "lost_reply", "cut")):
             fault = Fault(kind, times=None, probability=0.05, seed=seed)
@@ -32,7 +31,7 @@ def test_the_filesystem_behaves_as_a_dict(request, root, external_gcs, monkeypat
             self.top, self.model = fs._strip_protocol(f"{root}/{next(numbers)}"), {}
 
         def path(self, name):
-            if not paths.is_gcs(root):
+            if not root.startswith("gs://"):
                 fs.makedirs(fs._parent(f"{self.top}/{name}"), exist_ok=True)
             return f"{self.top}/{name}"
 

@@ -1,6 +1,5 @@
 """Any other fsspec URL, read-only."""
 
-import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -15,6 +14,8 @@ from tffs.core.stat import Stat
 from tffs.core.statuses import from_os_error
 from tffs.options import KIB
 from tffs.runtime.random_access import RandomAccessFile, past_end
+from tffs.runtime.signals import shielded
+from tffs.runtime.turns import Turns
 from tffs.runtime.workers import Pool
 
 # Other filesystems often raise these without an errno.
@@ -53,21 +54,22 @@ class _ForeignFile(RandomAccessFile):
     def __init__(self, stat: Stat, filesystem: Any, path: str) -> None:
         super().__init__(stat)
         self._filesystem, self._path = filesystem, path
-        self._lock = threading.Lock()
+        self._turns = Turns()
 
     def fetch(self, request: Request) -> None:
         with _as_status(self.url):
-            if self._filesystem.async_impl:
-                data = self._cat(request)
-            else:
-                with self._lock:  # Only fsspec's async filesystems are known to be thread-safe.
-                    data = self._cat(request)
+            data = self._cat(request) if self._filesystem.async_impl else self._cat_alone(request)
         if len(data) == self.size > request.size:  # A web server ignored the range.
             data = data[request.start : request.stop]
         if len(data) != request.size:
             raise past_end(self, request.start, request.size, len(data))
         for offset, buffer in request.targets:
             buffer[:] = data[offset - request.start : offset - request.start + len(buffer)]
+
+    @shielded
+    def _cat_alone(self, request: Request) -> memoryview:
+        with self._turns.take():  # Only fsspec's async filesystems are known to be thread-safe.
+            return self._cat(request)
 
     def _cat(self, request: Request) -> memoryview:
         data = self._filesystem.cat_file(self._path, start=request.start, end=request.stop)

@@ -53,6 +53,12 @@ def version_mismatch(url: str, expected: str) -> StatusError:
     return FailedPreconditionError(url, f"it is no longer at generation {expected}")
 
 
+def refuse_condition(url: str, options: WriteOptions | None) -> None:
+    """An append goes to whatever the end of the file is by then, so it can keep no condition."""
+    if options and options.if_version is not None:
+        raise InvalidArgumentError(url, "an append cannot depend on a generation")
+
+
 def inherited_writer(url: str) -> StatusError:
     return FailedPreconditionError(url, "it was opened for writing before a fork; open it again")
 
@@ -162,7 +168,11 @@ class Backend(ABC):
         _refuse_write(url)
 
     def delete_file(self, url: str, known: Stat | None = None) -> None:
-        """Delete a file or link. Given `known`, spare a file that has replaced it since."""
+        """Delete a file or link.
+
+        Given `known`, spare a file that has replaced it, and take one that is gone as deleted. A
+        file that was only appended to is still the same one.
+        """
         _refuse_write(url)
 
     def create_dir(self, url: str, mode: int = 0o777) -> None:

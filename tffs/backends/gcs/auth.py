@@ -99,7 +99,8 @@ class Authorizer:
                 return action(self._credentials, request)
             except StatusError:
                 raise
-            except (GoogleAuthError, ValueError) as error:
+            # A key with a field missing or of the wrong type fails in any of these ways.
+            except (GoogleAuthError, ValueError, TypeError, LookupError, AttributeError) as error:
                 is_transient, cause = request.is_transient(error), request.explain(error)
             if not is_transient:
                 cause = f"no usable credentials: {cause}. {_WHAT_TO_SET}"

@@ -25,6 +25,7 @@ from tffs.core.backend import (
     WriteOptions,
     changed_after_copy,
     is_known_folder,
+    refuse_condition,
 )
 from tffs.core.stat import PinnedStat, Stat
 from tffs.net.retry import Attempts, Transient
@@ -187,6 +188,7 @@ class GcsBackend(Backend):
         return GcsWritableFile(self._uploads, self._downloads, url, resource, options.if_version)
 
     def open_appendable(self, url: str, options: WriteOptions | None = None) -> WritableFile:
+        refuse_condition(url, options)
         self._mutations.layouts.check_writable(url)
         return self._appends.open(url, resources.from_options(url, options or WriteOptions()))
 

@@ -24,7 +24,11 @@ _ACCESS_TOKEN = re.compile(
     re.VERBOSE | re.ASCII,
 )
 _SHORTEST_GOOGLE_TOKEN = 64
-_PLAIN_PATH = re.compile(r"(?=.{1,300}$)(?:[\w .~@$%,:()-]{0,64}(?:[/\\]|$))+")
+_PLAIN_PATH = re.compile(
+    r"""(?!-|ya29\.|eyJ|ew[o0]|1//|MII)           # how keys and tokens begin
+        (?=.{1,300}$) (?:[\w .~@$%,:()-]{0,64} (?:[/\\]|$))+""",
+    re.VERBOSE,
+)
 
 
 def is_access_token(token: Any) -> bool:

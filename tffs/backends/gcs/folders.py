@@ -1,7 +1,8 @@
 """Folders. In a flat bucket, a marker object or any name below makes one."""
 
 import errno
-from collections.abc import Iterator
+import logging
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import chain
 
@@ -78,7 +79,10 @@ class Folders:
         if self._layouts.known(url):
             return pages
         first: list[Resource] = []
-        calls = (lambda: first.append(next(pages)), lambda: self.are_real(url))
+        calls: list[Callable[[], object]] = [
+            lambda: first.append(next(pages)),
+            lambda: self.are_real(url),
+        ]
         try:
             run_each(lambda call: call(), calls)
         except MissingBucketError:
@@ -138,7 +142,12 @@ class Folders:
         elif strict and self._api.stat(url) and not self.stat(url):
             raise errors.NotDirectoryError(url)
         if self.are_real(url):
-            hierarchy.delete(self._api, url)
+            try:
+                hierarchy.delete(self._api, url)
+            except errors.PermissionDeniedError:
+                if strict:
+                    raise
+                logging.getLogger("tffs").warning("no permission to delete the empty %r", url)
 
     def rename(self, source: str, target: str) -> bool:
         (bucket, old), (other, new) = paths.split(source), paths.split(target)

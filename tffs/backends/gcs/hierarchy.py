@@ -80,11 +80,7 @@ def delete(api: Api, url: str) -> None:
 
 
 def rename(api: Api, source: str, target: str) -> bool:
-    """False, with nothing moved, if `target` exists."""
-    if stat(api, target):
-        return False
-    if paths.split(parent := paths.parent(target))[1]:
-        create(api, parent)
+    """False, with nothing moved, if `target` exists or the caller may not rename folders."""
     path, doubt = f"{_path(source)}/renameTo/folders/{quote(_name(target), safe='')}", Doubt()
 
     def attempt() -> Resource | None:
@@ -99,22 +95,38 @@ def rename(api: Api, source: str, target: str) -> bool:
             # With the source still there, a rival took the name. Otherwise we did, unheard.
             return None if left else {"done": True}
 
-    if (operation := api.retry.run(attempt)) is None:
+    try:
+        if stat(api, target):
+            return False
+        if paths.split(parent := paths.parent(target))[1]:
+            create(api, parent)
+        operation = api.retry.run(attempt)
+    except errors.PermissionDeniedError:
+        if doubt:
+            raise
+        return False
+    if operation is None:
         return False
     try:
-        _wait_for(api, source, operation)
+        _wait_for(api, source, target, operation)
     except errors.AlreadyExistsError:
         return False
     return True
 
 
-def _wait_for(api: Api, url: str, operation: Resource) -> None:
+def _wait_for(api: Api, url: str, target: str, operation: Resource) -> None:
     name = quote(str(operation.get("name", "")).rpartition("/")[2], safe="")
     path, pause = f"{bucket_path(url)}/operations/{name}", 0.02
     while not operation.get("done"):
         workers.sleep(pause)
         pause = min(2 * pause, _LONGEST_POLL)
-        operation = api.retry.run(lambda: api.call(url, "GET", path))
+        try:
+            operation = api.retry.run(lambda: api.call(url, "GET", path))
+        except errors.PermissionDeniedError:  # Operations are the bucket's, so watch the folder.
+            left = stat(api, url)
+            if left and not left.details.get("pendingRenameInfo"):
+                raise errors.AbortedError(url, f"the rename to {target} was undone") from None
+            operation = {"done": not left}
     if failure := operation.get("error"):  # It comes inside a 200, with a gRPC code.
         message = "".join(filter(str.isprintable, str(failure.get("message", ""))))
         kind = _BY_CODE.get(failure.get("code"), errors.UnknownError)

@@ -14,7 +14,7 @@ from google.auth.transport.requests import Request
 
 from tffs.runtime.workers import check_cancelled
 
-_PING_SECONDS = 2.5
+_PING_SECONDS = 2.0
 _SECRET_FIELDS = ("assertion", "subject_token", "refresh_token", "client_secret")
 _ANY_TOKEN = re.compile(r"ya29\.[\w.-]+|eyJ[\w-]+\.[\w.-]+")
 
@@ -27,6 +27,7 @@ class TokenTransport(Request):  # type: ignore[misc]
         self._timeout = timeout
         self._secrets: set[str] = set()
         self._refusal: Any = None
+        self._is_unanswered = False
 
     def __call__(
         self,
@@ -47,7 +48,9 @@ class TokenTransport(Request):  # type: ignore[misc]
             # After an error google-auth would ask twice more, for 12 s in all. After a refusal
             # it goes by the machine's product name, which still tells a slow VM from a laptop.
             return SimpleNamespace(status=404, headers={}, data=b"")
+        self._is_unanswered = True
         reply = super().__call__(url, method, body, headers, timeout, **options)
+        self._is_unanswered = False
         if reply.status >= 400:
             self._refusal = reply
         return reply
@@ -61,10 +64,10 @@ class TokenTransport(Request):  # type: ignore[misc]
 
     def is_transient(self, error: BaseException) -> bool:
         """By the reply's status, since federation and impersonation mark no error retryable."""
-        if self._refusal and (self._refusal.status in (408, 429) or self._refusal.status >= 500):
+        status = self._refusal.status if self._refusal else 200
+        if status in (408, 429) or status >= 500:
             return True
-        lost = any(isinstance(it, TransportError) for it in (error, error.__cause__))
-        return bool(getattr(error, "retryable", False)) or (lost and not self._refusal)
+        return self._is_unanswered or bool(getattr(error, "retryable", False))
 
     def explain(self, error: BaseException) -> str:
         """The error and the service's reason, without whatever secret the service echoed."""

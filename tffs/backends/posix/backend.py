@@ -4,12 +4,14 @@ import errno
 import os
 import stat
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from tffs.backends.posix import descriptors, names
 from tffs.backends.posix.appender import PosixAppendableFile
 from tffs.backends.posix.reader import PosixRandomAccessFile
-from tffs.backends.posix.stats import describe, version_of
+from tffs.backends.posix.stats import describe, is_still, was_appended_to
 from tffs.backends.posix.writer import PosixWritableFile
 from tffs.core import paths
 from tffs.core.backend import (
@@ -18,6 +20,7 @@ from tffs.core.backend import (
     WritableFile,
     WriteOptions,
     changed_after_copy,
+    refuse_condition,
     version_mismatch,
 )
 from tffs.core.stat import Stat
@@ -89,7 +92,7 @@ class PosixBackend(Backend):
         try:
             return PosixRandomAccessFile(url, known)
         except FileNotFoundError as error:
-            if known:
+            if known and not known.is_link:
                 raise AbortedError(url, "it was deleted since it was looked at") from error
             raise
 
@@ -122,6 +125,7 @@ class PosixBackend(Backend):
         return writer
 
     def open_appendable(self, url: str, options: WriteOptions | None = None) -> WritableFile:
+        refuse_condition(url, options)
         return PosixAppendableFile(url)
 
     def touch(self, url: str) -> None:
@@ -145,18 +149,17 @@ class PosixBackend(Backend):
     def delete_file(self, url: str, known: Stat | None = None) -> None:
         if os.path.isdir(url) and not os.path.islink(url):  # macOS would say EPERM.
             raise IsDirectoryError(url)
-        self._unlink(url, known)
+        with os_errors(url):
+            if known is None:
+                names.unlink(url)
+                return
+            with suppress(FileNotFoundError):
+                names.unlink(url, lambda now: is_still(known, now) or was_appended_to(known, now))
 
     def delete_moved(self, source: Stat) -> None:
-        if not self._unlink(source.url, source):
-            raise changed_after_copy(source.url)
-
-    def _unlink(self, url: str, known: Stat | None) -> bool:
-        with os_errors(url):
-            if known and known.is_link:  # Its version is that of the file that it leads to.
-                link = os.lstat(url)
-                return stat.S_ISLNK(link.st_mode) and names.unlink(url, version_of(link))
-            return names.unlink(url, known.version if known else None)
+        with os_errors(source.url), suppress(FileNotFoundError):
+            if not names.unlink(source.url, partial(is_still, source)):
+                raise changed_after_copy(source.url)
 
     def delete_dir(self, url: str, known: Stat | None = None) -> None:
         try:

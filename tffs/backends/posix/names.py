@@ -8,7 +8,7 @@ import fcntl
 import logging
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from tffs.backends.posix import descriptors
@@ -46,10 +46,10 @@ def rename(source: str, target: str, if_version: str | None = None) -> None:
 
 
 @shielded
-def unlink(path: str, if_version: str | None = None) -> bool:
-    """False, with nothing deleted, if the file is at another version."""
+def unlink(path: str, is_wanted: Callable[[os.stat_result], bool] | None = None) -> bool:
+    """False, with nothing deleted, if `is_wanted` rejects what the name holds."""
     with _locked(path):
-        if if_version is not None and version_of(os.lstat(path)) != if_version:
+        if is_wanted and not is_wanted(os.lstat(path)):
             return False
         os.unlink(path)
         return True

@@ -4,7 +4,7 @@ import mmap
 import os
 import time
 
-from tffs.backends.posix.stats import describe
+from tffs.backends.posix.stats import describe, version_of, was_appended_to
 from tffs.core.ranges import Request
 from tffs.core.stat import Stat
 from tffs.core.statuses import os_errors
@@ -17,6 +17,12 @@ _SAMPLE = 4096
 _APPEND_WAIT = 0.05
 # A change this soon after the last one may leave the modification time as it was.
 _CLOCK_TICK_NS = 50_000_000
+
+
+def _has_replaced(found: os.stat_result, known: Stat) -> bool:
+    if found.st_size == known.size == 0:  # Pipes and /proc have a new time at each look.
+        return False
+    return version_of(found) != known.version and not was_appended_to(known, found)
 
 
 class PosixRandomAccessFile(RandomAccessFile):
@@ -32,8 +38,9 @@ class PosixRandomAccessFile(RandomAccessFile):
                 path, "rb", 0, opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)
             )
             try:
-                super().__init__(describe(path, os.fstat(self._file.fileno())))
-                if known and known.version != self.stat.version and self.size + known.size:
+                found = os.fstat(self._file.fileno())
+                super().__init__(describe(path, found))
+                if known and _has_replaced(found, known):
                     raise AbortedError(path, "it has changed since it was looked at; open it again")
                 self._is_recent = abs(time.time_ns() - self.stat.mtime_ns) < _CLOCK_TICK_NS
                 self._sample = self._read_sample()

@@ -10,6 +10,17 @@ def version_of(found: os.stat_result) -> str:
     return f"{found.st_ino}-{found.st_mtime_ns}-{found.st_size}"
 
 
+def is_still(known: Stat, now: os.stat_result) -> bool:
+    """`now` is from `lstat`. A link's version is its target's, so any link will do for one."""
+    return stat.S_ISLNK(now.st_mode) if known.is_link else version_of(now) == known.version
+
+
+def was_appended_to(known: Stat, now: os.stat_result) -> bool:
+    # A published draft may reuse the inode, but its rename sets the change time apart.
+    is_same_file = now.st_ino == known.details["ino"] and now.st_mtime_ns == now.st_ctime_ns
+    return is_same_file and now.st_size > known.size
+
+
 def describe(path: str, found: os.stat_result, *, is_link: bool = False) -> Stat:
     is_dir = stat.S_ISDIR(found.st_mode)
     return Stat(
