@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from tffs import errors
 from tffs.files.follower import follow
-from tffs.files.modes import open_url as open
+from tffs.files.modes import open
 from tffs.options import Options
 
 if TYPE_CHECKING:

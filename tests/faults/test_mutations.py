@@ -107,8 +107,9 @@ def test_a_retried_delete_spares_a_newer_write(gcs, fs):
     assert (error, held(gcs)) == (None, {"a": b"theirs"})
 
 
-def test_an_append_that_can_no_longer_be_traced_is_not_sent_again(gcs, fs):
+def test_an_append_that_can_no_longer_be_traced_is_not_sent_again(gcs):
     gcs.put("bucket", "a", b"old")
+    fs = fsspec.filesystem("tffs", append_keeps_generations=True)  # So its temporary tells nothing.
     action = after_looks(1, lambda: write(fs, "ab", b"ours"))
     error = with_rival(gcs, "compose", action, lambda: gcs.put("bucket", "a", b"theirs"))
     assert (type(error), gcs.get("bucket", "a")) == (errors.AbortedError, b"theirs")

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from tffs.core.backend import WritableFile
+from tffs.backends.appendable import AppendShortcuts, shortcuts_of
+from tffs.core.backend import WritableFile, WriteOptions
 from tffs.errors import InvalidArgumentError, UnimplementedError
 from tffs.options import MIB
 
@@ -63,7 +64,7 @@ class _Sink(io.RawIOBase):
         """Stay open, for codecs that close their file."""
 
 
-class CompressingFile(WritableFile):
+class CompressingFile(WritableFile, AppendShortcuts):
     """Whatever is published is a run of finished streams, which readers take as one.
 
     An append sends each stream as one write, so that other writers cannot land inside it.
@@ -72,7 +73,7 @@ class CompressingFile(WritableFile):
     def __init__(self, writer: WritableFile, compression: str, *, appends: bool) -> None:
         self.url, self._writer = writer.url, writer
         self._compression, self._appends = compression, appends
-        self._sink = _Sink()
+        self._shortcuts, self._sink = shortcuts_of(writer), _Sink()
         self._stream: Any = None
         self._position = self._stream_start = 0
         if appends:
@@ -110,6 +111,18 @@ class CompressingFile(WritableFile):
             stream.close()
             self._pass_on()
 
+    def check(self) -> None:
+        self._shortcuts.check()
+
+    def wait_for_room(self) -> None:
+        self._shortcuts.wait_for_room()
+
+    def wait_until_stored(self) -> bool:
+        return self._shortcuts.wait_until_stored()
+
+    def amend(self, options: WriteOptions) -> None:
+        self._writer.amend(options)
+
     def tell(self) -> int:
         return self._position
 
@@ -121,10 +134,12 @@ class CompressingFile(WritableFile):
     def sync(self) -> None:
         self._finish()
         self._writer.sync()
+        self.published = self._writer.published
 
     def close(self) -> None:
         self._finish()
         self._writer.close()
+        self.published = self._writer.published
 
     def discard(self) -> None:
         with suppress(OSError, ValueError):

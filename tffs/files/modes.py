@@ -1,27 +1,88 @@
 """From a URL and a mode to a Python file."""
 
 import codecs
+import io
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal, TypedDict, Unpack, overload
 
+from tffs.backends.appendable import AppendShortcuts
 from tffs.backends.posix.writer import PosixWritableFile
 from tffs.core import paths
-from tffs.core.backend import ABSENT, WritableFile, WriteOptions, version_mismatch
-from tffs.errors import InvalidArgumentError, UnimplementedError
+from tffs.core.backend import ABSENT, Backend, WritableFile, WriteOptions, version_mismatch
+from tffs.errors import InvalidArgumentError, IsDirectoryError, UnimplementedError
 from tffs.files.compression import CompressingFile, DecompressedFile, choose_compression
 from tffs.files.readable import open_reader
+from tffs.files.shared_writer import SharedAppender, SharedWriter
 from tffs.files.spooled_append import SpooledAppend
 from tffs.files.text import TextReader, TextWriter
 from tffs.files.writable import EditableFile, WriteFile
+from tffs.options import StorageOptions
 from tffs.storage import Storage, get_storage
 
 _SORTED_MODE = re.compile(r"\+?(a[bt]?|b[rwx]|rt?|t?[wx])")
 
 
-def open_url(
+class _AnyMode(TypedDict, total=False):
+    compression: str | None
+    block_size: int | None
+    storage_options: StorageOptions
+
+
+class _Read(_AnyMode, total=False):
+    generation: int | str | None
+
+
+class _Write(_AnyMode, total=False):
+    content_type: str | None
+    metadata: Mapping[str, str] | None
+    if_generation_match: int | str | None
+
+
+class _Text(TypedDict, total=False):
+    encoding: str | None
+    errors: str | None
+    newline: str | None
+
+
+class _ReadText(_Read, _Text): ...
+
+
+class _WriteText(_Write, _Text): ...
+
+
+class _Everything(_Read, _Write, _Text): ...
+
+
+@overload
+def open(
+    url: paths.PathArgument, mode: Literal["rb"] = "rb", **options: Unpack[_Read]
+) -> io.BufferedIOBase: ...
+@overload
+def open(
+    url: paths.PathArgument, mode: Literal["r", "rt"], **options: Unpack[_ReadText]
+) -> TextReader: ...
+@overload
+def open(
+    url: paths.PathArgument, mode: Literal["wb", "xb", "ab"], **options: Unpack[_Write]
+) -> WriteFile: ...
+@overload
+def open(
+    url: paths.PathArgument,
+    mode: Literal["r+b", "w+b", "x+b", "rb+", "wb+", "xb+"],
+    **options: Unpack[_Write],
+) -> EditableFile: ...
+@overload
+def open(
+    url: paths.PathArgument,
+    mode: Literal["w", "x", "a", "wt", "xt", "at", "r+", "w+", "x+"],
+    **options: Unpack[_WriteText],
+) -> TextWriter: ...
+@overload
+def open(url: paths.PathArgument, mode: str, **options: Unpack[_Everything]) -> Any: ...
+def open(
     url: paths.PathArgument,
     mode: str = "rb",
     *,
@@ -29,26 +90,72 @@ def open_url(
     errors: str | None = None,
     newline: str | None = None,
     compression: str | None = None,
+    block_size: int | None = None,
+    generation: int | str | None = None,
     content_type: str | None = None,
     metadata: Mapping[str, str] | None = None,
     if_generation_match: int | str | None = None,
-    storage_options: Mapping[str, Any] | None = None,
-) -> Any:
-    """Open a local file or a GCS object, as the built-in `open` does; text is UTF-8 by default.
+    storage_options: StorageOptions = None,
+) -> io.IOBase:
+    """Open a local file or a GCS object, as the built-in `open` does.
 
-    In modes `w` and `x` only a clean `close()` or a `sync()` publishes. In mode `a` each write
-    lands whole and once. `compression` is an fsspec codec's name, or "infer".
+    A reader keeps to the version that it opened. In modes `w` and `x`, only a clean `close()` or a
+    `sync()` publishes. In mode `a`, each `write` lands whole and once, among any number of
+    processes. Threads may share the file.
+
+    Args:
+        url: A local path, or a `gs://`, `tffs://` or `file://` URL.
+        mode: As for the built-in, but binary by default. `r+`, `w+` and `x+` need a local file.
+        encoding: For text. The default is UTF-8, whatever the locale.
+        errors: For text, as for the built-in.
+        newline: For text, as for the built-in.
+        compression: An fsspec codec's name, such as "gzip", or "infer" to go by the extension.
+        block_size: The least that a sequential reader reads ahead. It changes no result.
+        generation: Read this generation of an object, live or not.
+        content_type: The type to store a GCS object with. A local file has none.
+        metadata: Custom metadata for a GCS object; an append adds it to what the object has. A
+            local file has none.
+        if_generation_match: In mode `w`, publish only over this generation, or with 0 only if
+            there is no file.
+        storage_options: A `tffs.Options`, or a mapping of its fields.
+
+    Returns:
+        A Python file. One that is open for writing also has `sync()` and `discard()`.
+
+    Raises:
+        NotFoundError: There is nothing to read, or no bucket or local folder to write in.
+        AlreadyExistsError: In mode `x`, the name is taken.
+        IsDirectoryError: The name is a folder's, or ends in a slash.
+        InvalidArgumentError: An argument is wrong, or has no meaning in this mode.
+        UnimplementedError: The mode cannot be served there.
+
+    Example:
+        ```python
+        with tffs.open("gs://bucket/log.txt", "a") as log:
+            log.write("started\\n")
+        with tffs.open("gs://bucket/log.txt", "r") as log:
+            lines = list(log)
+        ```
     """
-    return open_file(
+    path = paths.resolve_file(url)
+    kind = _kind_of(path, mode)
+    if "b" in mode:
+        _refuse(path, mode, encoding=encoding, errors=errors, newline=newline)
+    if kind == "r" and "+" not in mode:
+        _refuse(path, mode, content_type=content_type, metadata=metadata)
+    file: io.IOBase = open_file(
         get_storage(storage_options),
-        paths.resolve_own(url),
+        path,
         mode,
         write_options(content_type, metadata, if_generation_match),
         encoding=encoding,
         errors=errors,
         newline=newline,
         compression=compression,
+        block_size=block_size,
+        generation=None if generation is None else str(generation),
     )
+    return file
 
 
 def write_options(
@@ -73,65 +180,87 @@ def open_file(
     newline: str | None = None,
     compression: str | None = None,
     block_size: int | None = None,
+    generation: str | None = None,
     defer: Callable[[WriteFile], object] | None = None,
 ) -> Any:
     """With `defer`, a written file is given to it, and is published only by its `commit`."""
-    if not (isinstance(mode, str) and _SORTED_MODE.fullmatch("".join(sorted(mode)))):
-        raise InvalidArgumentError(url, f"invalid mode {mode!r}")
+    kind, backend = _kind_of(url, mode), storage.backend(url)
     if block_size is not None and not (isinstance(block_size, int) and block_size >= 0):
         raise InvalidArgumentError(url, f"block_size must be 0 or more bytes, not {block_size!r}")
-    is_text, encoding = "b" not in mode, _check_text_options(url, encoding, newline)
+    is_text, encoding = "b" not in mode, encoding or "utf-8"
+    _check_text_options(url, encoding, errors, newline)
     compression = choose_compression(url, compression)
-    kind = mode.strip("bt+")
     if kind == "r" and "+" not in mode:
-        if options.if_version is not None:
-            raise InvalidArgumentError(url, "if_generation_match is for writing")
-        reader: Any = open_reader(storage, url, block_size or 0)
+        _refuse(url, mode, if_generation_match=options.if_version)
+        known = None if generation is None else backend.stat_version(url, generation)
+        reader: Any = open_reader(storage, url, block_size or 0, known)
         if compression:
             reader = DecompressedFile(reader, compression)
         return TextReader(reader, encoding, errors, newline) if is_text else reader
 
-    if "+" in mode and (compression or kind == "a" or not paths.is_local(url)):
+    _refuse(url, mode, generation=generation)
+    if kind != "w" and (kind, options.if_version) != ("x", ABSENT):
+        _refuse(url, mode, if_generation_match=options.if_version)
+    if "+" in mode and (compression or kind == "a" or not backend.local_path(url)):
         raise UnimplementedError(url, "of the + modes, only r+, w+ and x+ on a local file work")
-    writer = _open_writer(storage, url, kind, options)
+    writer = _open_writer(backend, url, kind, options)
     try:
+        # A pipe or a device has no old content to keep, so its `flush` does deliver.
+        delivers = isinstance(writer, AppendShortcuts)
         if defer and kind == "a":
-            writer = SpooledAppend(writer)
+            writer, delivers = SpooledAppend(writer), False
         if compression:
             writer = CompressingFile(writer, compression, appends=kind == "a")
     except BaseException:
         writer.discard()
         raise
-    file_type = EditableFile if isinstance(writer, PosixWritableFile) else WriteFile
-    file = file_type(writer, kind + "b" + "+" * ("+" in mode), deferred=defer is not None)
+    file = (EditableFile if isinstance(writer, PosixWritableFile) else WriteFile)(
+        SharedAppender(writer) if delivers else SharedWriter(writer),
+        kind + ("b+" if "+" in mode else "b"),
+        options,
+        is_remote=backend.is_remote,
+        deferred=defer is not None,
+    )
     if defer:
         defer(file)
     return TextWriter(file, encoding, errors, newline) if is_text else file
 
 
-def _check_text_options(url: str, encoding: str | None, newline: str | None) -> str:
+def _kind_of(url: str, mode: str) -> str:
+    if not (isinstance(mode, str) and _SORTED_MODE.fullmatch("".join(sorted(mode)))):
+        raise InvalidArgumentError(url, f"invalid mode {mode!r}")
+    return mode.strip("bt+")
+
+
+def _refuse(url: str, mode: str, **arguments: object) -> None:
+    for name, value in arguments.items():
+        if value is not None:
+            raise InvalidArgumentError(url, f"mode {mode!r} takes no {name}")
+
+
+def _check_text_options(url: str, encoding: str, errors: str | None, newline: str | None) -> None:
+    """Before anything is opened, since opening an append creates the file."""
     if newline not in (None, "", "\n", "\r", "\r\n"):
         raise InvalidArgumentError(url, f"invalid newline {newline!r}")
     try:
-        if encoding not in (None, "locale"):
-            codecs.lookup(str(encoding))
-    except LookupError:
+        io.TextIOWrapper(io.BytesIO(), encoding)
+    except (LookupError, TypeError, ValueError):
         raise InvalidArgumentError(url, f"unknown encoding {encoding!r}") from None
-    return encoding or "utf-8"
+    try:
+        codecs.lookup_error(errors or "strict")
+    except (LookupError, TypeError, ValueError):
+        raise InvalidArgumentError(url, f"errors={errors!r} names no error handler") from None
 
 
-def _open_writer(storage: Storage, url: str, kind: str, options: WriteOptions) -> WritableFile:
-    backend = storage.backend(url)
-    if kind != "w" and options.if_version not in (None, ABSENT if kind == "x" else None):
-        raise InvalidArgumentError(url, "if_generation_match is for mode w")
+def _open_writer(backend: Backend, url: str, kind: str, options: WriteOptions) -> WritableFile:
     if kind == "r":
-        return storage.posix.open_for_update(url)
+        return backend.open_for_update(url)
     if kind == "a":
         return backend.open_appendable(url, options)
     if kind == "x":
         options = replace(options, if_version=ABSENT)
         # Only to fail early: the condition on the write is what holds against a race.
-        with suppress(PermissionError):
-            if paths.is_gcs(url) and storage.gcs.api.stat(url):
+        with suppress(PermissionError, FileNotFoundError, IsDirectoryError):
+            if backend.is_remote and backend.stat_file(url):
                 raise version_mismatch(url, ABSENT)
     return backend.open_writable(url, options)

@@ -2,6 +2,7 @@
 
 import tempfile
 
+from tffs.backends.appendable import shortcuts_of
 from tffs.core.backend import WritableFile
 from tffs.core.statuses import os_errors
 from tffs.options import MIB
@@ -30,7 +31,9 @@ class SpooledAppend(WritableFile):
         with os_errors(self.url), self._spool, self._writer:
             self._spool.seek(0)
             while length := self._spool.read(8):
+                shortcuts_of(self._writer).wait_for_room()
                 self._writer.write(self._spool.read(int.from_bytes(length)))
+                self._writer.flush()
 
     def discard(self) -> None:
         self._spool.close()

@@ -1,132 +1,177 @@
 """Binary files open for writing. A clean `close` or a `sync` publishes, and nothing else does."""
 
-import _thread
 import atexit
 import io
-import logging
 import os
 import sys
 import warnings
-from contextlib import suppress
-from typing import Any, NoReturn
-from weakref import WeakSet
+from functools import partial
+from typing import TYPE_CHECKING, Any, NoReturn
+from weakref import ref
 
 from tffs.backends.posix.writer import PosixWritableFile
 from tffs.core import paths
-from tffs.core.backend import WritableFile, flat_bytes
+from tffs.core.backend import WriteOptions, flat_bytes
+from tffs.core.stat import Stat
 from tffs.core.statuses import os_errors
-from tffs.errors import FailedPreconditionError
 from tffs.files.attributes import FsspecAttributes
+from tffs.files.shared_writer import ClosedFileError, SharedAppender, SharedWriter
+from tffs.runtime.signals import shielded
+from tffs.runtime.workers import start_thread
 
-_open_appends: "WeakSet[WriteFile]" = WeakSet()
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer, WriteableBuffer
 
+__all__ = ["ClosedFileError", "EditableFile", "WriteFile"]
 
-class ClosedFileError(FailedPreconditionError, ValueError):
-    """FAILED_PRECONDITION, as in TensorFlow, and the ValueError that Python code expects."""
+# Not a WeakSet, which cannot be listed while another thread adds to it.
+_open_appends: set[ref[SharedAppender]] = set()
 
 
 class WriteFile(io.BufferedIOBase, FsspecAttributes):
-    """With `deferred`, as in a transaction, only `commit` publishes."""
+    """The binary file that `tffs.open` gives in modes `w`, `x` and `a`.
 
-    def __init__(self, writer: WritableFile, mode: str, *, deferred: bool = False) -> None:
-        self._writer, self._deferred = writer, deferred
-        self._closed = self._settled = False
-        self._appends = mode.startswith("a") and not deferred
-        self._pid = os.getpid()
-        self.name, self.mode = writer.url, mode
-        self.path = writer.url.removeprefix(paths.GCS)
+    Threads and signal handlers may share it: each `write` lands once and whole. A forked child
+    can neither write to it nor publish it. In a transaction, only `commit` publishes.
+
+    Example:
+        ```python
+        with tffs.open("gs://bucket/data.bin", "wb") as file:
+            file.write(b"head")
+            file.sync()  # Readers now see b"head".
+            file.write(b"tail")
+        ```
+    """
+
+    def __init__(
+        self,
+        shared: SharedWriter,
+        mode: str,
+        options: WriteOptions,
+        *,
+        is_remote: bool,
+        deferred: bool = False,
+    ) -> None:
+        self.name, self.mode, self.options = shared.writer.url, mode, options
+        self.path = self.name.removeprefix(paths.GCS)
         # TextIOWrapper asks `tell` only of a seekable file, and places a byte order mark by it.
         self.claims_seekable = mode.startswith("a")
-        if self._appends:
-            _open_appends.add(self)
+        self.autocommit, self._is_remote = not deferred, is_remote
+        self._shared = shared
+        if isinstance(shared, SharedAppender):
+            _open_appends.add(ref(shared, _open_appends.discard))
 
-    def write(self, data: Any) -> int:
-        self._require_open()
-        view = memoryview(data)
-        self._writer.write(flat_bytes(view))
-        return view.nbytes
+    def write(self, data: "ReadableBuffer") -> int:
+        """Take all of `data` as one record.
+
+        Returns:
+            Its size in bytes.
+
+        Raises:
+            ValueError: The file is closed.
+            StatusError: Earlier bytes could not be stored, or this is a forked child.
+        """
+        flat = data if type(data) is bytes else flat_bytes(memoryview(data))
+        self._shared.write(flat)
+        return len(flat)
 
     def tell(self) -> int:
-        self._require_open()
-        return self._writer.tell()
+        """The position, counting this file's writes and no other writer's."""
+        self._shared.require_open()
+        return self._shared.position
 
     @property
     def size(self) -> int:
-        return self._writer.tell()
+        """The bytes so far, published or not."""
+        return self._shared.position
 
-    def flush(self) -> None:
-        """Hand an append's bytes over. Wrappers call this unasked, so it publishes no `w` file."""
-        self._require_open()
-        self._writer.flush()
+    @property
+    def published(self) -> Stat | None:
+        """What the last `sync` or `close` stored, where the backend tells."""
+        return self._shared.writer.published
+
+    def flush(self, force: bool = False) -> None:
+        """Hand an append's bytes over. Wrappers call this unasked, so it publishes no `w` file.
+
+        Args:
+            force: Taken for fsspec's sake. A flush always does all that it can.
+        """
+        self._shared.flush()
 
     def sync(self) -> None:
-        """Publish what was written, and wait until it is durable."""
-        self.flush()
-        if not self._deferred:
-            self._writer.sync()
+        """Publish what was written, and wait until it is durable.
+
+        Raises:
+            AbortedError: In modes `w` and `x`, someone replaced the file after an earlier `sync`.
+        """
+        if self.autocommit:
+            self._shared.sync(self._amendment)
+        else:
+            self.flush()
+
+    def _amendment(self) -> WriteOptions | None:
+        if amended := self.amended_options():
+            self.options = amended
+        return amended
 
     def close(self) -> None:
-        if not self._deferred:
+        """Publish and close. If that fails, the old content remains.
+
+        Raises:
+            AlreadyExistsError: In mode `x`, someone else created the file first.
+            FailedPreconditionError: The file is no longer at `if_generation_match`.
+        """
+        if not self.autocommit:
+            self._shared.seal()
+        if self.autocommit:  # Not `else`: another thread may have called `release` meanwhile.
             self.commit()
-        self._closed = True
+
+    def release(self) -> None:
+        """Take the file out of its transaction, so that closing it publishes it."""
+        self.autocommit = True
+        if self.closed:
+            self.commit()
 
     def commit(self) -> None:
         """Publish and close, even in a transaction."""
-        if not self._settled:
-            self._closed = self._settled = True
-            try:
-                if self._pid == os.getpid():
-                    self._writer.close()
-            except BaseException:
-                self._writer.discard()
-                raise
+        if not (self._shared.settled and self.closed):
+            self._shared.commit(self._amendment)
 
     def discard(self) -> None:
         """Close, dropping what was not yet published or handed over."""
-        if not self._settled:
-            self._closed = self._settled = True
-            self._writer.discard()
+        if not (self._shared.settled and self.closed):
+            self._shared.discard()
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is None:
-            self.close()
-        elif not self._appends:
-            self.discard()
-        elif issubclass(kind, Exception):  # A log keeps what led up to the failure.
-            self.close()
-        else:
-            self._hand_over()  # Ctrl-C must not wait for the network.
-            self.discard()
-
-    def _hand_over(self) -> None:
-        if not self._settled:
-            try:
-                self._writer.flush()
-            except OSError as error:
-                logging.getLogger("tffs").error("append failed: %s", error)
+        # A log keeps what led up to a failure, but Ctrl-C must not wait for the network.
+        is_log = isinstance(self._shared, SharedAppender)
+        try:
+            if kind is None or (is_log and issubclass(kind, Exception)):
+                self.close()
+            else:
+                self._shared.leave()
+        except BaseException:
+            self._shared.leave()  # Ctrl-C may have come before either began.
+            raise
 
     def __del__(self) -> None:
-        if self._settled or self._pid != os.getpid():
+        shared: SharedWriter | None = getattr(self, "_shared", None)
+        if not shared or shared.settled:
             return
-        if self._appends:
-            self._hand_over()
-        self._closed = self._settled = True
-        if paths.is_local(self.name):
-            self._writer.discard()
-        elif not sys.is_finalizing():
-            # A discard waits for workers, and the collector may be running in one of them.
-            with suppress(RuntimeError):
-                _thread.start_new_thread(self._writer.discard, ())
-        fate = "" if self._appends else "; what was not synced is discarded"
+        is_log = isinstance(shared, SharedAppender)
+        if sys.is_finalizing():  # The network is out of reach, and appends were handed over.
+            if not self._is_remote:
+                shared.writer.discard()
+        elif is_log or not self._is_remote:
+            shared.leave()
+        else:  # A discard waits for workers, and the collector may be running in one of them.
+            start_thread(shared.discard)
+        fate = "" if is_log else "; what was not synced is discarded"
         warnings.warn(f"{self.name} was never closed{fate}", ResourceWarning, stacklevel=2)
 
     @property
     def closed(self) -> bool:
-        return self._closed
-
-    def _require_open(self) -> None:
-        if self._closed:
-            raise ClosedFileError(self.name, "I/O operation on closed file")
+        return self._shared.closed
 
     def writable(self) -> bool:
         return True
@@ -135,28 +180,57 @@ class WriteFile(io.BufferedIOBase, FsspecAttributes):
         return self.claims_seekable
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        if self.mode.startswith("a") and offset == (0 if whence else self.tell()):
-            return self.tell()
+        """Only a local file in a mode other than `a` can move."""
+        position = self.tell()
+        if self.mode.startswith("a") and offset == (0 if whence else position):
+            return position
         raise io.UnsupportedOperation(f"{self.name}: this file can only be written in order")
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
-        raise TypeError(f"{self.name}: a file that is open for writing cannot be pickled")
+        raise ValueError(f"{self.name}: a file that is open for writing cannot be pickled")
 
     def __repr__(self) -> str:
         return f"<tffs file {self.name!r}, mode {self.mode!r}>"
 
 
 class EditableFile(WriteFile):
-    """A local draft, in which one can seek, and with `+` also read."""
+    """A local `WriteFile`, in which one can seek and truncate, and with `+` also read.
 
-    _writer: PosixWritableFile
+    Example:
+        ```python
+        with tffs.open("data.bin", "w+b") as file:
+            file.write(b"....body")
+            file.seek(0)
+            file.write(b"head")
+            assert file.read() == b"body"
+        ```
+    """
+
+    @property
+    def _writer(self) -> PosixWritableFile:
+        assert isinstance(self._shared.writer, PosixWritableFile)
+        return self._shared.writer
 
     def _edit(self, method: str, *arguments: Any) -> Any:
-        self._require_open()
+        shared = self._shared
+        shared.check()
         if method.startswith("read") and not self.readable():
             raise io.UnsupportedOperation(f"{self.name}: not open for reading")
-        with os_errors(self.name):
-            return getattr(self._writer.editable(), method)(*arguments)
+        # With nothing left to write, the call is the built-in's own and needs no worker.
+        if (draft := self._writer.whole_draft) and not shared.records.tell():
+            action = partial(getattr(draft, method), *arguments)
+            if method != "truncate" and (results := shared.records.run_locked(action, draft.tell)):
+                result, shared.position = results
+                return result
+        return self._edit_on_worker(method, *arguments)
+
+    @shielded
+    def _edit_on_worker(self, method: str, *arguments: Any) -> Any:
+        with self._shared.exclusive(), os_errors(self.name):
+            draft = self._writer.editable()
+            result = getattr(draft, method)(*arguments)
+            self._shared.position = draft.tell()
+            return result
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         return int(self._edit("seek", offset, whence))
@@ -170,7 +244,7 @@ class EditableFile(WriteFile):
     def read1(self, size: int = -1) -> bytes:
         return bytes(self._edit("read1", size))
 
-    def readinto(self, buffer: Any) -> int:
+    def readinto(self, buffer: "WriteableBuffer") -> int:
         return int(self._edit("readinto", buffer))
 
     def readline(self, size: int | None = -1) -> bytes:
@@ -178,7 +252,12 @@ class EditableFile(WriteFile):
 
     @property
     def size(self) -> int:
-        return self._writer.size()
+        return self._writer.size() if self.closed else self._measure()
+
+    @shielded
+    def _measure(self) -> int:
+        with self._shared.exclusive():
+            return self._writer.size()
 
     def readable(self) -> bool:
         return "+" in self.mode
@@ -190,5 +269,7 @@ class EditableFile(WriteFile):
 @atexit.register
 def _hand_over_open_appends() -> None:
     # Finalizers run too late in the exit to use the network.
-    for file in list(_open_appends):
-        file._hand_over()
+    for reference in _open_appends.copy():
+        if (appender := reference()) and not appender.closed:
+            with appender.logging_failure():
+                appender.hand_over()

@@ -190,7 +190,7 @@ class GcsBackend(Backend):
     def open_appendable(self, url: str, options: WriteOptions | None = None) -> WritableFile:
         refuse_condition(url, options)
         self._mutations.layouts.check_writable(url)
-        return self._appends.open(url, resources.from_options(url, options or WriteOptions()))
+        return self._appends.open(url, options or WriteOptions())
 
     def touch(self, url: str) -> None:
         self.patch(url, {"metadata": {}})

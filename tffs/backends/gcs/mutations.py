@@ -291,10 +291,6 @@ class Mutations:
             thread.join(_CLEANUP_WAIT)
 
 
-def is_lost_race(error: errors.StatusError) -> bool:
-    return error.http_status == 412 and error.reason == "conditionNotMet"
-
-
 def _overtaken(url: str) -> errors.AbortedError:
     return errors.AbortedError(
         url,

@@ -1,56 +1,117 @@
 """Writing in place: appends, and devices and pipes, which have no old content to keep."""
 
+import fcntl
 import io
 import os
+import stat
 from contextlib import suppress
+from functools import partial
 
-from tffs.backends.posix import descriptors
+from tffs.backends.appendable import AppendShortcuts
+from tffs.backends.posix import descriptors, mounts
 from tffs.core.backend import WritableFile, inherited_writer
 from tffs.core.statuses import os_errors
+from tffs.errors import DataLossError, UnimplementedError
+from tffs.options import KIB, MIB
 from tffs.runtime.fork import ForkAware
+from tffs.runtime.records import RecordBuffer
+from tffs.runtime.signals import shielded
 
-_BUFFER_SIZE = 1 << 16
+_LARGEST_KEPT = 4 * MIB
 
 
-class PosixAppendableFile(WritableFile, ForkAware):
-    """Buffers whole writes, so that one is never split around another process's."""
+class PosixAppendableFile(WritableFile, AppendShortcuts, ForkAware):
+    """Buffers whole writes, so that one is never split around another process's.
+
+    After a failure the file is as it was, and the buffered writes wait for the next flush.
+    """
+
+    buffer_size = 64 * KIB
 
     def __init__(self, path: str) -> None:
-        super().__init__()
         self.url = path
-        self._pending = bytearray()
+        self._pending: list[bytes] = []
         self._inherited = False
         with os_errors(path):
             self._file = io.FileIO(path, "a")
-            self._position = os.fstat(self._file.fileno()).st_size
+            found = os.fstat(self._file.fileno())
+        self._position, self._is_regular = found.st_size, stat.S_ISREG(found.st_mode)
+        # NFS has no append of its own: each machine writes where it last saw the end.
+        self._needs_lock = self._is_regular and mounts.is_nfs(found.st_dev)
+        if self._needs_lock and not mounts.shares_locks(found.st_dev):
+            self.discard()
+            cause = "an append on NFS needs locks; mount it without nolock or local_lock"
+            raise UnimplementedError(path, cause)
+        super().__init__()
 
     def write(self, data: bytes | memoryview, *, borrow: bool = False) -> None:
         if self._inherited:
             raise inherited_writer(self.url)
-        if len(self._pending) + len(data) > _BUFFER_SIZE:
+        if len(data) > _LARGEST_KEPT:
             self.flush()
-        if len(data) > _BUFFER_SIZE:
             self._append(data)
         else:
-            self._pending += data
+            self._pending.append(bytes(data))
         self._position += len(data)
 
     def tell(self) -> int:
         return self._position
 
     def flush(self) -> None:
-        if self._pending:
-            self._append(bytes(self._pending))
-            self._pending.clear()
+        if data := b"".join(self._pending):
+            self._append(data)
+        self._pending.clear()
 
     def _append(self, data: bytes | memoryview) -> None:
         with os_errors(self.url):
-            # A file that was deleted or rotated starts anew, as on GCS.
-            if not descriptors.is_open_at(self._file.fileno(), self.url):
+            if not self._is_regular:
+                descriptors.write_to_stream(self._file.fileno(), data)
+                return
+            while True:
+                with descriptors.append_lock(self._file, self.url, self._needs_lock) as is_current:
+                    if is_current:
+                        with descriptors.all_or_nothing(self._file.fileno()):
+                            descriptors.write_all(self._file.fileno(), data)
+                        return
+                # A file that was deleted or rotated starts anew, as on GCS.
                 old, self._file = self._file, io.FileIO(self.url, "a")
                 old.close()
-            with descriptors.whole_append(self._file.fileno()):
-                descriptors.write_all(self._file.fileno(), data)
+
+    def flush_from(self, records: RecordBuffer) -> bool:
+        file, pending = self._file, self._pending
+        try:
+            descriptor = file.fileno()
+            found, named = os.fstat(descriptor), os.stat(self.url)
+        except (FileNotFoundError, PermissionError, NotADirectoryError, ValueError):
+            return False
+        if pending or self._needs_lock or not self._is_regular:
+            return False
+        results = os.path.samestat(found, named) and records.run_locked(
+            partial(fcntl.flock, file, fcntl.LOCK_EX | fcntl.LOCK_NB),
+            *records.steps_to_move(pending.extend),
+            pending.copy,
+            partial(os.writev, descriptor, pending),
+            file.tell,
+            pending.clear,
+            partial(fcntl.flock, file, fcntl.LOCK_UN),
+        )
+        if not results:
+            return False
+        sent, count, end = results[-5:-2]
+        if count < sum(map(len, sent)):
+            self._take_back(records, sent, end - count, end)
+            return False
+        return True
+
+    @shielded
+    def _take_back(self, records: RecordBuffer, sent: list[bytes], start: int, end: int) -> None:
+        """Undo a write that ran out of room part way, and keep its records for the next flush."""
+        with records.locked(), os_errors(self.url):
+            with descriptors.append_lock(self._file, self.url) as is_current:
+                if not (is_current and os.fstat(self._file.fileno()).st_size == end):
+                    raise DataLossError(self.url, f"room ran out, and cut a record at byte {end}")
+                self._file.truncate(start)
+            self._pending[:0] = sent
 
     def sync(self) -> None:
         if not self._inherited:

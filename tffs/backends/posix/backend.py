@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from tffs.backends.posix import descriptors, names
+from tffs.backends.posix import descriptors, drafts, names
 from tffs.backends.posix.appender import PosixAppendableFile
 from tffs.backends.posix.reader import PosixRandomAccessFile
 from tffs.backends.posix.stats import describe, is_still, was_appended_to
@@ -127,6 +127,9 @@ class PosixBackend(Backend):
     def open_appendable(self, url: str, options: WriteOptions | None = None) -> WritableFile:
         refuse_condition(url, options)
         return PosixAppendableFile(url)
+
+    def sweep_drafts(self, folder: str) -> None:
+        drafts.sweep(folder)
 
     def touch(self, url: str) -> None:
         with os_errors(url):

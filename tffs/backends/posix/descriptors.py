@@ -2,22 +2,39 @@
 
 import errno
 import fcntl
+import io
 import os
+import select
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from tffs.backends.posix import mounts
 from tffs.errors import AbortedError
 from tffs.options import MIB
-from tffs.runtime.workers import check_cancelled
+from tffs.runtime.workers import TICK, check_cancelled
 
 _STEP = 16 * MIB
+_LOCK_PAUSE = 0.001
+_UNINTERRUPTED_WAIT = 1.0
 
 
 def write_all(descriptor: int, data: bytes | bytearray | memoryview) -> None:
     view = memoryview(data)
     while view:
         view = view[os.write(descriptor, view[: 1024 * MIB]) :]
+
+
+def write_to_stream(descriptor: int, data: bytes | memoryview) -> None:
+    """Write to a pipe or a device, in pieces that never block, so that Ctrl-C can end a wait."""
+    view, poll = memoryview(data), select.poll()
+    poll.register(descriptor, select.POLLOUT)
+    while view:
+        if poll.poll(TICK * 1000):
+            view = view[os.write(descriptor, view[: select.PIPE_BUF]) :]
+        else:
+            check_cancelled()
 
 
 def copy_range(path: str, source: int, target: int, start: int, stop: int) -> None:
@@ -44,10 +61,35 @@ def copy_range(path: str, source: int, target: int, start: int, stop: int) -> No
 
 
 @contextmanager
-def whole_append(descriptor: int) -> Iterator[None]:
-    """Keep other tffs appenders out, and cut the file back if the block fails part way."""
-    with suppress(OSError):  # Some network filesystems have no locks; O_APPEND still holds.
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
+def append_lock(file: io.FileIO, path: str, required: bool = False) -> Iterator[bool]:
+    """Keep other tffs appenders out, and tell whether `path` still names the file."""
+    began = time.monotonic()
+    try:
+        while not _try_lock(file, required) and is_open_at(file.fileno(), path):
+            # Another append takes a moment, and Ctrl-C in that moment must lose no record.
+            if time.monotonic() - began > _UNINTERRUPTED_WAIT:
+                check_cancelled()
+            time.sleep(_LOCK_PAUSE)
+        yield is_open_at(file.fileno(), path)
+    finally:
+        with suppress(OSError):
+            fcntl.flock(file, fcntl.LOCK_UN)
+
+
+def _try_lock(file: io.FileIO, required: bool) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError:  # Some filesystems have no locks; O_APPEND still holds.
+        if required:
+            raise
+    return True
+
+
+@contextmanager
+def all_or_nothing(descriptor: int) -> Iterator[None]:
+    """Cut the file back to its present size if the block fails part way."""
     size = os.fstat(descriptor).st_size
     try:
         yield
@@ -55,12 +97,13 @@ def whole_append(descriptor: int) -> Iterator[None]:
         with suppress(OSError):
             os.ftruncate(descriptor, size)
         raise
-    finally:
-        with suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
 
 
 def make_durable(descriptor: int) -> None:
+    if full_sync := getattr(fcntl, "F_FULLFSYNC", None):  # macOS's fsync stops at the disk's cache.
+        with suppress(OSError):  # Not every filesystem has it.
+            fcntl.fcntl(descriptor, full_sync)
+            return
     try:
         os.fsync(descriptor)
     except OSError as error:
@@ -82,7 +125,9 @@ def is_open_at(descriptor: int, path: str) -> bool:
     """Whether `path` still names the open file."""
     try:
         return os.path.samestat(os.fstat(descriptor), os.stat(path))
-    except FileNotFoundError:
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ESTALE):
+            raise
         return False
 
 
@@ -90,11 +135,16 @@ def rename_exclusively(source: str, target: str) -> None:
     """Rename, raising FileExistsError if `target` exists, even against a racing creator."""
     try:
         os.link(source, target, follow_symlinks=False)
+    except FileExistsError:
+        # NFS repeats a call whose reply was lost, and then finds its own link in the way.
+        found = os.lstat(source)
+        if not (mounts.is_nfs(found.st_dev) and os.path.samestat(found, os.lstat(target))):
+            raise
     except OSError as error:
         if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK):
             raise
         # No hard links here, so claim the name with an empty file first.
-        os.close(os.open(target, os.O_CREAT | os.O_EXCL))
+        os.close(os.open(target, os.O_CREAT | os.O_EXCL | os.O_WRONLY))
         os.replace(source, target)
-    else:
-        os.unlink(source)
+        return
+    os.unlink(source)

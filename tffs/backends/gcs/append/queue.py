@@ -1,165 +1,223 @@
-"""Appendable files: flushed bytes wait in a queue, and one thread commits them in batches."""
+"""Appendable files: flushed bytes wait in a queue, and one thread commits them in batches.
+
+Callers only add to a buffer and wait on a bell, so a signal may interrupt them anywhere.
+"""
 
 import logging
 import threading
 import time
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 from weakref import WeakValueDictionary
 
 from cachetools import LRUCache
 
+from tffs.backends.appendable import AppendShortcuts
+from tffs.backends.gcs import resources
 from tffs.backends.gcs.append.appender import Addition, Appender
 from tffs.backends.gcs.reader import Downloads
 from tffs.backends.gcs.resources import Resource
 from tffs.backends.gcs.upload.content import Uploads
-from tffs.core.backend import WritableFile, inherited_writer
+from tffs.core.backend import WritableFile, WriteOptions, inherited_writer
 from tffs.errors import InternalError, StatusError
 from tffs.options import MIB
-from tffs.runtime.budget import MemoryBudget
 from tffs.runtime.fork import ForkAware, PerProcess
-from tffs.runtime.workers import TICK, check_cancelled
+from tffs.runtime.records import RecordBuffer
+from tffs.runtime.signals import shielded
+from tffs.runtime.workers import Bell, check_cancelled, start_thread
 
 _SECONDS_BETWEEN_COMMITS = 1.05  # GCS allows one write a second to a name.
-_BUFFER_SIZE = MIB
+_SMALL_BACKLOG = MIB
 _URGENT_BACKLOG = 16 * MIB
+# For all of a storage's appends. Apart from the shared budget, so that a save cannot starve a log.
 _MOST_BACKLOG = 64 * MIB
+_LONGEST_LAUNCH = 1.0
 
 
 class AppendQueue(ForkAware):
     """Thread-safe. A failure is final: a later record must not land after a lost one."""
 
-    def __init__(self, url: str, appender: Appender, size: int, backlog: MemoryBudget) -> None:
-        super().__init__()
-        self.url, self.size = url, size
+    def __init__(self, url: str, appender: Appender, busy: set["AppendQueue"]) -> None:
+        self.url, self._appender, self._busy = url, appender, busy
+        self.waiting = RecordBuffer()
+        self.fields: Resource = {}
+        """The type and metadata that each commit sets."""
+        self.must_commit = appender.base is None
+        """Even with no bytes to add."""
         self.failure: StatusError | None = None
         self.inherited = False
-        self._appender, self._backlog = appender, backlog
-        self._changed = threading.Condition()
-        self._waiting: list[bytes] = []
-        self._waiting_bytes = self._handed = self._committed = self._wanted_now = 0
+        self._stored_size = appender.base.size if appender.base else 0
+        self._taken: list[bytes] = []
+        self._takes = self._stored_takes = 0
+        """How often the committer has emptied `waiting`, and how many of those are stored."""
+        self._awaited_takes: list[int] = []
         self._next_commit = 0.0
-        self._running = False
-        self._waiters = 0
+        self._bell = Bell()
+        self._committer = threading.Lock()  # Callers only ask whether it is held.
+        super().__init__()
+
+    @property
+    def backlog(self) -> int:
+        return self.waiting.tell() + sum(map(len, self._taken))
+
+    @property
+    def size(self) -> int:
+        return self._stored_size + self.backlog
 
     def check(self) -> None:
         if self.failure:
             raise self.failure
 
-    def hand_over(self, data: bytes) -> None:
-        """Queue whole records; none at all still creates the object. Waits on a full backlog."""
-        self.check()
-        self._backlog.reserve(len(data))
-        self._backlog.promise_release(len(data))
-        with self._changed:
-            if self.failure:
-                self._backlog.release(len(data), promised=True)
-                raise self.failure
-            self._waiting.append(data)
-            self._waiting_bytes += len(data)
-            self.size += len(data)
-            self._handed += 1
-            if self._waiting_bytes >= _URGENT_BACKLOG:
-                self._hurry()
-            if self._running:
-                return
-            self._running = True
-        # Not a daemon, so that exit waits for it. But once exit has begun, nothing would.
-        if threading.main_thread().is_alive():
-            try:
-                threading.Thread(target=self._commit_all, name="tffs-append", daemon=False).start()
-                return
-            except RuntimeError:
-                pass
-        self._commit_all()
+    def wait_for_room(self) -> None:
+        def has_room() -> bool:
+            if self.failure or self.backlog < _SMALL_BACKLOG:
+                return True
+            return sum(queue.backlog for queue in self._busy.copy()) < _MOST_BACKLOG
 
-    def _hurry(self) -> None:
-        self._wanted_now = self._handed
-        self._changed.notify_all()
+        if not has_room():
+            self._bell.wait_until(has_room, self._keep_committing)
 
     def drain(self) -> None:
         """Wait until all that was handed over is stored."""
-        with self._changed:
-            self._hurry()
-            goal = self._handed
-            self._waiters += 1
-            try:
-                while self._committed < goal and not self.failure:
-                    check_cancelled()
-                    self._changed.wait(TICK)
-            finally:
-                self._waiters -= 1
+        # In this order, so that a take between the two reads can only lengthen the wait.
+        needs_a_take = self.waiting.tell() or self.must_commit
+        goal = self._takes + 1 if needs_a_take else self._takes
+        self._awaited_takes.append(goal)
+        try:
+            self._bell.ring()
+            self._bell.wait_until(
+                lambda: self._stored_takes >= goal or self.failure, self._keep_committing
+            )
+        finally:
+            self._awaited_takes.remove(goal)
         self.check()
 
+    def _keep_committing(self) -> None:
+        check_cancelled()
+        self.wake()
+
+    def _is_awaited(self) -> bool:
+        return max(self._awaited_takes, default=0) > self._stored_takes
+
+    def _is_urgent(self) -> bool:
+        crowded = sum(queue.backlog for queue in self._busy.copy()) >= _MOST_BACKLOG
+        return self._is_awaited() or self.backlog >= _URGENT_BACKLOG or crowded
+
+    def _has_work(self) -> bool:
+        return not self.failure and bool(
+            self.waiting.tell() or self.must_commit or self._is_awaited()
+        )
+
+    def wake(self) -> None:
+        """See to it that what is waiting gets committed."""
+        if self._committer.locked():
+            if self.backlog >= _URGENT_BACKLOG:
+                self._bell.ring()
+        elif self._has_work():
+            is_launched: SimpleQueue[bool] = SimpleQueue()
+            start_thread(lambda: is_launched.put(self._launch()))
+            # Not for ever: a signal handler may have interrupted the holder of threading's locks.
+            with suppress(Empty):
+                if not is_launched.get(timeout=_LONGEST_LAUNCH):
+                    shielded(self._commit_all)()
+
     def _commit_all(self) -> None:
-        while True:
-            with self._changed:
-                if not self._waiting:
-                    self._running = False
-                    return
-                self._changed.wait_for(
-                    lambda: self._wanted_now > self._committed,
-                    max(self._next_commit - time.monotonic(), 0),
-                )
-                records, self._waiting, self._waiting_bytes = self._waiting, [], 0
-            self._commit(records)
+        # Whoever adds work while the lock is held relies on the look that follows its release.
+        while self._has_work() and self._committer.acquire(blocking=False):
+            try:
+                self._busy.add(self)
+                self._commit_next()
+            finally:
+                self._busy.discard(self)
+                self._committer.release()
+                self._bell.ring()
 
-    def _commit(self, records: list[bytes]) -> None:
-        size = sum(map(len, records))
+    def _launch(self) -> bool:
+        """On a thread that is no daemon, so that exit waits. Once exit has begun, nothing would."""
+        if not threading.main_thread().is_alive():
+            return False
         try:
-            # Each piece costs a system call, so only large ones are worth not joining.
-            pieces = [b"".join(records)] if size < _URGENT_BACKLOG else records
-            self._appender.append(Addition.of(lambda: pieces))
-        except BaseException as error:
-            self._fail(error, size)
-        else:
-            with self._changed:
-                self._committed += len(records)
-                self._next_commit = time.monotonic() + _SECONDS_BETWEEN_COMMITS
-                self._changed.notify_all()
-        finally:
-            self._backlog.release(size, promised=True)
+            threading.Thread(target=self._commit_all, name="tffs-append", daemon=False).start()
+        except RuntimeError:
+            return False
+        return True
 
-    def _fail(self, error: BaseException, size: int) -> None:
+    def _commit_next(self) -> None:
+        try:
+            self._bell.wait_until(
+                lambda: time.monotonic() >= self._next_commit or self._is_urgent()
+            )
+            self.must_commit = False
+            self._appender.append(self._gather, self.fields)
+        except BaseException as error:
+            self._fail(error)
+        else:
+            size, self._taken = sum(map(len, self._taken)), []
+            self._stored_size += size
+            self._stored_takes = self._takes
+            if size:
+                self._next_commit = time.monotonic() + _SECONDS_BETWEEN_COMMITS
+
+    def _gather(self) -> Addition:
+        if sum(map(len, self._taken)) < _URGENT_BACKLOG:
+            self._takes += 1
+            self._taken = [*self._taken, self.waiting.take()]
+        pieces = self._taken
+        return Addition.of(lambda: pieces)
+
+    def _fail(self, error: BaseException) -> None:
         failure = error if isinstance(error, StatusError) else InternalError(self.url, repr(error))
-        with self._changed:
-            unconfirmed = size + self._waiting_bytes
-            failure.strerror = f"{failure.strerror}; the last {unconfirmed} bytes are not confirmed"
-            self._backlog.release(self._waiting_bytes, promised=True)
-            self.failure, self._waiting, self._waiting_bytes = failure, [], 0
-            if not self._waiters:  # The program may never make the call that would raise it.
-                logging.getLogger("tffs").error("append failed: %s", failure)
-            self._changed.notify_all()
+        failure.strerror = f"{failure.strerror}; the last {self.backlog} bytes are not confirmed"
+        is_heard = bool(self._awaited_takes)
+        self.failure, self._taken = failure, []
+        self.waiting.take()
+        if not is_heard:  # The program may never make the call that would raise it.
+            logging.getLogger("tffs").error("append failed: %s", failure)
 
     def _after_fork(self) -> None:
         self.inherited, self.failure = True, inherited_writer(self.url)
 
 
-class GcsAppendableFile(WritableFile):
-    def __init__(self, queue: AppendQueue, *, exists: bool, close_waits: bool) -> None:
+class GcsAppendableFile(WritableFile, AppendShortcuts):
+    """A write goes straight to the queue, and a flush starts the queue's commits."""
+
+    def __init__(self, queue: AppendQueue, *, close_waits: bool) -> None:
         self.url, self._queue, self._close_waits = queue.url, queue, close_waits
-        self._pending = bytearray()
-        self._position, self._exists = queue.size, exists
+        self._position = queue.size
+
+    def check(self) -> None:
+        self._queue.check()
+
+    def wait_for_room(self) -> None:
+        self._queue.wait_for_room()
 
     def write(self, data: bytes | memoryview, *, borrow: bool = False) -> None:
         self._queue.check()
-        self._pending += data
+        self._queue.waiting.write(data)
         self._position += len(data)
-        if len(self._pending) >= _BUFFER_SIZE:
-            self.flush()
+        self._queue.wake()
 
     def tell(self) -> int:
         return self._position
 
     def flush(self) -> None:
-        if self._queue.inherited:
-            return
+        if not self._queue.inherited:
+            self._queue.check()
+            self._queue.wake()
+
+    def flush_from(self, records: RecordBuffer) -> bool:
         self._queue.check()
-        if self._pending or not self._exists:
-            self._queue.hand_over(bytes(self._pending))
-            self._pending, self._exists = bytearray(), True
+        if records.run_locked(*records.steps_to_move(self._queue.waiting.writelines)) is None:
+            return False
+        self.flush()
+        return True
+
+    def wait_until_stored(self) -> bool:
+        self.sync()
+        return True
 
     def sync(self) -> None:
         if not self._queue.inherited:
-            self.flush()
             self._queue.drain()
 
     def close(self) -> None:
@@ -169,7 +227,7 @@ class GcsAppendableFile(WritableFile):
             self.flush()
 
     def discard(self) -> None:
-        self._pending, self._exists = bytearray(), True
+        """Nothing is held here."""
 
 
 class AppendQueues(PerProcess):
@@ -178,29 +236,37 @@ class AppendQueues(PerProcess):
 
     def __init__(self, uploads: Uploads, downloads: Downloads) -> None:
         self._uploads, self._downloads, self._api = uploads, downloads, downloads.api
-        # Apart from the shared budget, so that a large save cannot starve a log.
-        self._backlog = MemoryBudget(_MOST_BACKLOG)
         super().__init__()
 
     def _reset(self) -> None:
         self._lock = threading.Lock()
+        self._busy: set[AppendQueue] = set()
         # A queue lives on while its thread commits, or a file is open, or it is in `_recent`.
         self._shared: WeakValueDictionary[str, AppendQueue] = WeakValueDictionary()
         self._recent: LRUCache[str, AppendQueue] = LRUCache(256)
 
-    def open(self, url: str, resource: Resource) -> WritableFile:
+    def open(self, url: str, options: WriteOptions) -> WritableFile:
+        fields = resources.from_options(url, options)
+        if not options.content_type:
+            del fields["contentType"]
         close_waits = self._api.options.append_close_waits
+        queue = self._new_queue(url) if close_waits else self._shared_queue(url)
+        if any(fields.values()):
+            queue.fields, queue.must_commit = queue.fields | fields, True
+        return GcsAppendableFile(queue, close_waits=close_waits)
+
+    def _new_queue(self, url: str) -> AppendQueue:
+        appender = Appender(self._uploads, self._downloads, url, self._api.stat(url))
+        return AppendQueue(url, appender, self._busy)
+
+    @shielded
+    def _shared_queue(self, url: str) -> AppendQueue:
         with self._lock:
             queue = self._shared.get(url)
             if queue and queue.failure:
                 del self._shared[url]
                 raise queue.failure
-        if queue:
-            return GcsAppendableFile(queue, exists=queue.size > 0, close_waits=close_waits)
-        base = self._api.stat(url)
-        appender = Appender(self._uploads, self._downloads, url, resource, base)
-        queue = AppendQueue(url, appender, base.size if base else 0, self._backlog)
-        if not close_waits:
-            with self._lock:
-                queue = self._recent[url] = self._shared.setdefault(url, queue)
-        return GcsAppendableFile(queue, exists=base is not None, close_waits=close_waits)
+        queue = queue or self._new_queue(url)
+        with self._lock:
+            queue = self._recent[url] = self._shared.setdefault(url, queue)
+        return queue

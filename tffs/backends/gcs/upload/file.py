@@ -1,15 +1,18 @@
 """A writable object: an upload until the first `sync`, and appends to it after."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import IO
 
+from tffs.backends.gcs import resources
+from tffs.backends.gcs.api import object_path
 from tffs.backends.gcs.append.appender import Addition, Appender
 from tffs.backends.gcs.reader import Downloads
 from tffs.backends.gcs.resources import Resource
 from tffs.backends.gcs.upload.content import Upload, Uploads
-from tffs.core.backend import WritableFile, inherited_writer
+from tffs.core.backend import WritableFile, WriteOptions, inherited_writer
+from tffs.core.stat import Stat
 from tffs.core.statuses import os_errors
 from tffs.errors import AbortedError, FailedPreconditionError, StatusError
 from tffs.options import MIB
@@ -25,13 +28,14 @@ class GcsWritableFile(WritableFile, ForkAware):
         resource: Resource,
         if_version: str | None,
     ) -> None:
-        super().__init__()
         self.url, self._uploads, self._downloads = url, uploads, downloads
         self._upload: Upload | None = Upload(uploads, url, resource, if_version)
         self._appender: Appender | None = None
         self._unsynced: IO[bytes] | None = None
         self._position = 0
         self._failure: StatusError | None = None
+        self._resource, self._was_amended = resource, False
+        super().__init__()
 
     @contextmanager
     def _failing_for_good(self) -> Iterator[None]:
@@ -58,6 +62,22 @@ class GcsWritableFile(WritableFile, ForkAware):
                     view = view[self._unsynced.write(view) :]
             self._position += len(data)
 
+    def write_later(self, size: int, produce: Callable[[], bytes | memoryview]) -> None:
+        if not self._upload:
+            self.write(produce())
+            return
+        with self._failing_for_good():
+            self._upload.write_later(size, produce)
+            self._position += size
+
+    def amend(self, options: WriteOptions) -> None:
+        amended = resources.from_options(self.url, options)
+        if amended != self._resource:
+            # In place, since the upload sends this very dict when it publishes.
+            self._resource.clear()
+            self._resource.update(amended)
+            self._was_amended = True
+
     def tell(self) -> int:
         return self._position
 
@@ -65,14 +85,38 @@ class GcsWritableFile(WritableFile, ForkAware):
         with self._failing_for_good():
             if upload := self._upload:
                 self._upload = None
-                stat = upload.finish()
+                self.published = stat = upload.finish()
                 self._appender = Appender(
-                    self._uploads, self._downloads, self.url, {}, stat, exclusive=True
+                    self._uploads, self._downloads, self.url, stat, exclusive=True
                 )
             elif self._appender and self._unsynced:
                 with self._unsynced as unsynced:
                     self._unsynced = None
-                    self._appender.append(Addition.of(lambda: _pieces_of(unsynced)))
+                    addition = Addition.of(lambda: _pieces_of(unsynced))
+                    self._appender.append(lambda: addition)
+                self.published = self._appender.base
+            if self._was_amended and self._appender and self.published:
+                self.published = self._appender.base = self._patched(self.published)
+                self._was_amended = False
+
+    def _patched(self, stat: Stat) -> Stat:
+        """Apply an amendment that came too late to go with the bytes."""
+        wanted, stored = self._resource, resources.public_fields(stat.details)
+        names = {"contentType", *resources.SETTABLE_FIELDS} - {"storageClass"}
+        changes = {it: wanted.get(it) for it in names if wanted.get(it) != stored.get(it)}
+        if wanted["metadata"] != stored.get("metadata", {}):
+            changes["metadata"] = dict.fromkeys(stored.get("metadata", {})) | wanted["metadata"]
+        if not changes:
+            return stat
+        api, path = self._downloads.api, object_path(self.url)
+        query = {"ifGenerationMatch": stat.version}
+        try:
+            reply = api.retry.run(
+                lambda: api.call(self.url, "PATCH", path, query, document=changes)
+            )
+        finally:
+            self._uploads.mutations.on_change(self.url)
+        return resources.describe(self.url, reply)
 
     def close(self) -> None:
         self.sync()

@@ -1,0 +1,65 @@
+"""A write buffer that threads and signal handlers can share.
+
+Python runs a signal handler only between two bytecodes. `map(call, steps)` calls functions that are
+written in C one after another with no bytecode in between, so neither a handler nor Ctrl-C can
+separate them. That is how bytes leave the buffer exactly once.
+"""
+
+import io
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import chain
+from operator import call
+from typing import Any
+
+from tffs.runtime.workers import TICK, check_cancelled
+
+Step = Callable[[], Any]
+"""A function written in C, or a `partial` of one."""
+
+
+class RecordBuffer(io.BytesIO):
+    """Each `write` enters whole, or raises ValueError after `close`."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()  # Guards the file that the records go to.
+        self._emptying = (partial(self.seek, 0), self.truncate)
+
+    def take(self, *, close: bool = False) -> bytes:
+        if self.closed:
+            return b""
+        data, *_ = map(call, (self.getvalue, *([self.close] if close else self._emptying)))
+        return bytes(data)
+
+    def steps_to_move(self, deliver: Callable[[Iterator[bytes]], object]) -> tuple[Step, ...]:
+        """Steps that empty the buffer into a `list.extend` or a `BytesIO.writelines`."""
+        return partial(deliver, map(call, [self.getvalue])), *self._emptying
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """For any thread but the main one, which has `run_locked`."""
+        while not self._lock.acquire(timeout=TICK):
+            check_cancelled()
+        try:
+            yield
+        finally:
+            self._lock.release()
+
+    def run_locked(self, *steps: Step) -> list[Any] | None:
+        """The steps' results. The lock is taken and released with no signal handler in between.
+
+        None if a step raised. The caller then takes a slower path, which can tell why.
+        """
+        results: list[Any] = []
+        release = map(call, [self._lock.release])
+        try:
+            results.extend(chain(map(call, (self._lock.acquire, *steps)), release))
+        except BaseException as error:
+            if results:
+                results.extend(release)  # Does nothing if the lock was released already.
+            if not (isinstance(error, Exception) and 0 < len(results) < len(steps) + 2):
+                raise  # It came from a signal handler, before or after the steps.
+            return None
+        return results[1:-1]
