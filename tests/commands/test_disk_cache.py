@@ -1,0 +1,231 @@
+"""`tffs.load` through the disk cache, with rivals, kills, full disks and damage."""
+
+import os
+import shutil
+import signal
+import zlib
+
+import numpy as np
+import pytest
+from tffs_emulator import Fault
+
+import tffs
+from tests.support import MIB, calls, downloaded, eventually, noise, run_python, start_python
+from tffs.errors import DataLossError
+
+URL = "gs://bucket/model"
+SIZE = 12 * MIB
+LOAD = """
+    import sys, zlib, tffs
+    load = tffs.load
+    print(flush=True), sys.stdin.readline()
+    print(sum(zlib.crc32(it) for it in load("gs://bucket/model").values()))
+"""
+
+
+def weights(seed=0):
+    return {f"w{n}": np.frombuffer(noise(SIZE // 6 + n, seed + n), np.uint8) for n in range(6)}
+
+
+def checksum(tensors):
+    return sum(zlib.crc32(it) for it in tensors.values())
+
+
+WANTED = checksum(weights())
+
+
+@pytest.fixture
+def cache(gcs, tmp_path, monkeypatch):
+    tffs.save(URL + "/", weights())
+    monkeypatch.setenv("TFFS_DISK_CACHE_DIR", str(tmp_path / "cache"))
+    gcs.clear_requests()
+    return tmp_path / "cache"
+
+
+def entries(cache):
+    return sorted(cache.glob("*/entries/*"))
+
+
+def is_warm(gcs, url=URL, wanted=WANTED, **options):
+    gcs.clear_requests()
+    assert checksum(tffs.load(url, **options)) == wanted
+    return not calls(gcs, "download")
+
+
+def start_loads(count):
+    """Processes that begin to load at the same moment."""
+    read, write = os.pipe()
+    processes = [start_python(LOAD, stdin=read) for _ in range(count)]
+    for process in processes:
+        process.stdout.readline()
+    os.close(read)
+    os.close(write)
+    return processes
+
+
+def answer(process):
+    printed, complaints = process.communicate(timeout=50)
+    assert process.returncode == 0, complaints
+    return int(printed)
+
+
+@pytest.mark.parametrize("layout", [{}, {"max_shard_size": 5 * MIB}, {"format": "tensorflow"}])
+def test_a_warm_start_downloads_nothing(gcs, cache, layout):
+    tffs.save(url := "gs://bucket/other", weights(), **layout)
+    assert not is_warm(gcs, url)
+    assert downloaded(gcs) < 1.02 * SIZE
+    assert is_warm(gcs, url)
+
+
+def test_a_zip_is_cached_though_its_index_is_at_its_end(gcs, cache, tmp_path):
+    np.savez(tmp_path / "m.npz", **weights())
+    gcs.put("bucket", "m.npz", (tmp_path / "m.npz").read_bytes())
+    assert [is_warm(gcs, "gs://bucket/m.npz") for _ in range(2)] == [False, True]
+
+
+def test_listing_the_tensors_downloads_no_weights(gcs, cache):
+    with tffs.open_checkpoint(URL) as checkpoint:
+        assert len(checkpoint) == 6
+    assert downloaded(gcs) < SIZE / 100 and entries(cache) == []
+
+
+def test_one_tensor_brings_its_whole_file(gcs, cache):
+    assert checksum(tffs.load(URL, names="w1")) == zlib.crc32(weights()["w1"])
+    assert is_warm(gcs)
+
+
+def test_eight_processes_share_one_download(gcs, cache):
+    gcs.profile = "cloud"
+    assert [answer(it) for it in start_loads(8)] == [WANTED] * 8
+    assert SIZE < downloaded(gcs) < 1.1 * SIZE
+
+
+def test_a_replaced_or_forbidden_object_is_never_served(gcs, cache):
+    options = {"storage_options": {"stat_cache_max_age": 600}}
+    tffs.load(URL, **options)
+    tffs.save("gs://bucket/new.safetensors", weights(seed=9))
+    gcs.put("bucket", "model/model.safetensors", gcs.get("bucket", "new.safetensors"))
+    assert not is_warm(gcs, wanted=checksum(weights(seed=9)), **options)
+    gcs.denied = ["storage.objects.get"]
+    with pytest.raises(PermissionError):
+        tffs.load(URL, **options)
+
+
+def test_who_may_not_list_loads_through_the_cache(gcs, cache):
+    gcs.denied = ["storage.objects.list"]
+    assert [is_warm(gcs), is_warm(gcs)] == [False, True]
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
+def test_a_waiter_takes_over_from_a_killed_downloader(gcs, cache, how):
+    gcs.inject(Fault("stall", call="download", after=MIB // 4, times=None))
+    [first] = start_loads(1)
+    eventually(lambda: gcs.faults_fired and list(cache.glob("*/drafts/*/data")))
+    gcs.clear_requests()
+    [second] = start_loads(1)
+    eventually(lambda: calls(gcs, "stat"))
+    first.send_signal(how)
+    gcs.clear_faults()
+    first.communicate(timeout=20)
+    assert answer(second) == WANTED
+    assert list(cache.glob("*/drafts/*")) == [] and is_warm(gcs)
+
+
+def test_a_frozen_downloader_is_not_waited_for_without_end(gcs, cache, caplog):
+    gcs.inject(Fault("stall", call="download", after=MIB // 4, times=None))
+    [first] = start_loads(1)
+    try:
+        eventually(lambda: gcs.faults_fired and list(cache.glob("*/drafts/*/data")))
+        first.send_signal(signal.SIGSTOP)
+        gcs.clear_faults()
+        assert not is_warm(gcs, storage_options={"idle_timeout": 0.5})
+        assert "stuck" in caplog.text
+    finally:
+        first.kill()
+        first.communicate()
+
+
+@pytest.mark.parametrize("room", [0, 5 * MIB + 1])
+def test_a_load_goes_on_when_the_disk_fills(cache, room):
+    code = f"import resource\nresource.setrlimit(resource.RLIMIT_FSIZE, ({room}, {room}))\nif 1:"
+    process = start_python(code + LOAD, stdin=-3)
+    printed, complaints = process.communicate(timeout=50)
+    assert int(printed) == WANTED
+    assert "without the disk cache" in complaints and str(cache) in complaints
+    assert list(cache.glob("*/*/*/data")) == []
+
+
+def test_a_load_goes_on_without_a_usable_folder(gcs, cache, caplog):
+    cache.write_text("a file")
+    assert not is_warm(gcs)
+    assert "without the disk cache" in caplog.text
+
+
+def flip(entry):
+    with open(entry / "data", "r+b") as file:
+        file.seek(SIZE // 2)
+        byte = file.read(1)[0]
+        file.seek(SIZE // 2)
+        file.write(bytes([byte ^ 1]))
+
+
+DAMAGE = {
+    "a bit": flip,
+    "the header": lambda it: os.pwrite(os.open(it / "data", os.O_WRONLY), b"\xff" * 20, 0),
+    "cut": lambda it: os.truncate(it / "data", SIZE // 2),
+    "no data": lambda it: (it / "data").unlink(),
+    "no record": lambda it: (it / "record.json").unlink(),
+    "empty record": lambda it: (it / "record.json").write_text(""),
+    "odd record": lambda it: (it / "record.json").write_text("[1]"),
+    "all gone": lambda it: shutil.rmtree(it.parents[2]),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_entry_is_downloaded_again(gcs, cache, damage):
+    tffs.load(URL)
+    [entry] = entries(cache)
+    (entry / "data").chmod(0o600)
+    DAMAGE[damage](entry)
+    assert [is_warm(gcs), is_warm(gcs)] == [False, True]
+
+
+def test_a_corrupted_download_is_neither_returned_nor_kept(gcs, cache):
+    gcs.inject(Fault("corrupt", call="download", after=MIB // 4))
+    with pytest.raises(DataLossError):
+        tffs.load(URL)
+    assert entries(cache) == []
+    assert [is_warm(gcs), is_warm(gcs)] == [False, True]
+
+
+def test_the_least_recently_used_goes_but_never_one_in_use(gcs, cache, monkeypatch, caplog):
+    monkeypatch.setenv("TFFS_DISK_CACHE_MAX_SIZE", str(2 * SIZE + MIB))
+    a, b, c = (f"gs://bucket/{name}.safetensors" for name in "abc")
+    for name in "abc":
+        gcs.put("bucket", f"{name}.safetensors", gcs.get("bucket", "model/model.safetensors"))
+    assert [is_warm(gcs, it) for it in (a, b, a, c, a, c)] == [0, 0, 1, 0, 1, 1]
+    with tffs.open_checkpoint(a), tffs.open_checkpoint(c):
+        assert [is_warm(gcs, it) for it in (b, b, a, c)] == [0, 0, 1, 1]
+    assert "disk_cache_max_size" in caplog.text
+
+
+def test_the_folder_is_private(cache):
+    previous = os.umask(0)
+    try:
+        tffs.load(URL)
+    finally:
+        os.umask(previous)
+    assert [it.stat().st_mode & 0o077 for it in (cache, *cache.iterdir())] == [0, 0]
+
+
+def test_a_checkpoint_opened_before_a_fork_serves_both(cache):
+    code = """
+        import os, zlib, tffs
+        with tffs.open_checkpoint("gs://bucket/model") as checkpoint:
+            stream = checkpoint.stream()
+            next(stream)
+            if child := os.fork():
+                os.waitpid(child, 0)
+            print(sum(zlib.crc32(it) for _, it in checkpoint.stream()), flush=True)
+    """
+    assert run_python(code).split() == [str(WANTED)] * 2

@@ -1,0 +1,199 @@
+"""`tffs.fetch`, `tffs fetch` and `tffs cache`."""
+
+import json
+import os
+import pickle
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+from tffs_emulator import Fault
+
+import tffs
+from tests.commands.support import COMMAND, fill, on_terminal, run
+from tests.commands.test_buckets import KEY
+from tests.support import MIB, ODD_NAMES, calls, downloaded, eventually, noise, run_python
+from tffs import errors
+
+URL = "gs://bucket/llama"
+FILES = {"config.json": b"{}", "empty": b"", "a.bin": noise(5 * MIB), "original/b.pt": b"b"}
+
+
+@pytest.fixture(autouse=True)
+def cache(gcs, fs, tmp_path, monkeypatch):
+    monkeypatch.setenv("TFFS_DISK_CACHE_DIR", str(tmp_path / "cache"))
+    fill(fs, URL, FILES)
+    gcs.clear_requests()
+    return tmp_path / "cache"
+
+
+def files_in(folder):
+    found = [it for it in Path(folder).rglob("*") if it.is_file()]
+    return {str(it.relative_to(folder)): it.read_bytes() for it in found}
+
+
+def test_a_folder_is_fetched_once_and_cannot_be_written(gcs, cache):
+    counts = []
+    folder = tffs.fetch(URL, progress=counts.append)
+    assert (files_in(folder), folder.name) == (FILES, "llama") and folder.is_relative_to(cache)
+    assert sum(counts) == sum(map(len, FILES.values()))
+    assert (folder / "a.bin").stat().st_mode & 0o222 == 0
+    gcs.clear_requests()
+    assert tffs.fetch(URL + "/") == folder == pickle.loads(pickle.dumps(folder))
+    assert tffs.fetch(URL + "/a.bin").read_bytes() == FILES["a.bin"]
+    assert calls(gcs, "download") == []
+
+
+def test_without_a_setting_the_cache_is_in_the_users_own(tmp_path, monkeypatch):
+    monkeypatch.delenv("TFFS_DISK_CACHE_DIR")
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert tffs.fetch(URL).is_relative_to(tmp_path / ".cache/tffs")
+
+
+@pytest.mark.parametrize(
+    ("filters", "wanted"),
+    [
+        ({"include": "*.json"}, ["config.json"]),
+        ({"include": ["*.pt", "empty"]}, ["empty", "original/b.pt"]),
+        ({"exclude": ["*.bin", "original/"]}, ["config.json", "empty"]),
+        ({"include": "*.*", "exclude": "*.bin"}, ["config.json", "original/b.pt"]),
+    ],
+)
+def test_globs_choose_the_files(gcs, filters, wanted):
+    assert sorted(files_in(tffs.fetch(URL, **filters))) == wanted
+    assert downloaded(gcs) < MIB
+
+
+def test_what_cannot_be_fetched_is_named(gcs):
+    for url, filters in [(URL + "x", {}), (URL, {"include": "*.gguf"}), ("gs://absent/x", {})]:
+        with pytest.raises(FileNotFoundError, match=url):
+            tffs.fetch(url, **filters)
+    with pytest.raises(errors.InvalidArgumentError, match="include"):
+        tffs.fetch(URL, include=3)
+    gcs.put("bucket", "llama/../outside", b"x")
+    with pytest.raises(errors.InvalidArgumentError, match="outside"):
+        tffs.fetch(URL)
+
+
+def test_a_local_folder_is_itself_unless_filtered(fs, tmp_path):
+    fill(fs, folder := tmp_path / "local", FILES)
+    assert tffs.fetch(folder) == folder
+    assert files_in(tffs.fetch(folder, "*.json")) == {"config.json": b"{}"}
+
+
+def test_odd_names_and_a_whole_bucket(gcs, fs):
+    gcs.create_bucket("odd")
+    fill(fs, "gs://odd", files := {name: name.encode() for name in ODD_NAMES})
+    assert files_in(tffs.fetch("gs://odd")) == files
+
+
+def test_a_new_state_gets_a_new_folder_and_the_old_one_stays(gcs, fs):
+    old = tffs.fetch(URL)
+    gcs.put("bucket", "llama/config.json", b"[]")
+    fs.rm(f"{URL}/empty")
+    gcs.clear_requests()
+    new = files_in(tffs.fetch(URL))
+    assert (new["config.json"], "empty" in new, downloaded(gcs)) == (b"[]", False, 2)
+    assert files_in(old) == FILES
+
+
+def test_a_folder_replaced_meanwhile_is_never_half_old(gcs):
+    new = {name: b"new" + data for name, data in FILES.items()}
+    pending = list(new.items())
+
+    def replace(_):
+        while pending:
+            name, data = pending.pop()
+            gcs.put("bucket", f"llama/{name}", data)
+
+    assert files_in(tffs.fetch(URL, progress=replace)) == new
+
+
+def test_load_and_fetch_share_their_entries(gcs):
+    tffs.save(url := "gs://bucket/m.safetensors", {"w": np.arange(MIB)})
+    tffs.load(url)
+    gcs.clear_requests()
+    assert tffs.fetch(url).read_bytes() == gcs.get("bucket", "m.safetensors")
+    assert calls(gcs, "download") == []
+
+
+def test_a_damaged_or_deleted_file_is_mended():
+    folder = tffs.fetch(URL)
+    (folder / "a.bin").chmod(0o600)
+    with open(folder / "a.bin", "r+b") as file:
+        file.write(b"damage")
+    (folder / "config.json").unlink()
+    assert files_in(tffs.fetch(URL)) == FILES
+
+
+@pytest.mark.parametrize("size", [1000, 5 * MIB])
+def test_corruption_is_noticed_though_the_listing_has_no_checksum(gcs, size):
+    gcs.create_bucket("kms", encryption=KEY)
+    gcs.put("kms", "d/a", noise(size))
+    gcs.inject(Fault("corrupt", call="download", after=50))
+    with pytest.raises(errors.DataLossError):
+        tffs.fetch("gs://kms/d")
+    assert files_in(tffs.fetch("gs://kms/d")) == {"a": noise(size)}
+
+
+def test_no_room_is_an_error_whose_advice_works(gcs):
+    with pytest.raises(errors.ResourceExhaustedError, match="raise disk_cache_max_size"):
+        tffs.fetch(URL, storage_options={"disk_cache_max_size": MIB})
+    assert calls(gcs, "download") == []
+    assert files_in(tffs.fetch(URL, storage_options={"disk_cache_max_size": 6 * MIB})) == FILES
+
+
+def test_a_disk_that_fills_is_an_error_that_names_the_cache(cache):
+    code = """
+        import resource, tffs
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
+        try:
+            tffs.fetch("gs://bucket/llama")
+        except tffs.errors.StatusError as error:
+            print(error)
+    """
+    assert str(cache) in run_python(code)
+    assert files_in(tffs.fetch(URL)) == FILES
+
+
+def test_commands_that_start_at_once_share_one_download(gcs):
+    gcs.profile = "cloud"
+    crowd = [subprocess.Popen([*COMMAND, "fetch", URL], stdout=subprocess.PIPE) for _ in range(4)]
+    [printed] = {it.communicate()[0].decode() for it in crowd}
+    assert files_in(printed.removesuffix("\n")) == FILES
+    assert downloaded(gcs) == sum(map(len, FILES.values()))
+
+
+def test_a_killed_fetch_leaves_nothing_that_stays(gcs, cache):
+    gcs.inject(Fault("stall", call="download", after=1000, times=None))
+    with subprocess.Popen([*COMMAND, "fetch", URL]) as process:
+        eventually(lambda: gcs.faults_fired)
+        process.kill()
+    gcs.clear_faults()
+    run("cache", "prune")
+    assert [it for it in cache.rglob("*") if it.is_file() and it.stat().st_size] == []
+    assert files_in(tffs.fetch(URL)) == FILES
+
+
+def test_a_terminal_gets_a_bar():
+    assert "Fetching" in on_terminal("fetch", URL)
+
+
+def test_the_cache_is_listed_and_pruned(gcs):
+    def names():
+        rows = json.loads(run("cache", "--json").stdout)
+        return [row["name"].removeprefix(URL + "/") + "*" * row["in_use"] for row in rows]
+
+    gone = Path(run("fetch", URL, "--include", "*.bin").stdout.strip())
+    run("fetch", f"{URL}/original")
+    held = tffs.fetch(f"{URL}/config.json")
+    assert names() == ["a.bin", "original/b.pt", "config.json*"]
+    assert "3 files, 5.0MiB" in run("cache").stdout
+    assert run("cache", "prune", "--older-than", "1h").stdout.startswith("deleted 0 files")
+    run("cache", "prune", "--max-size", "1MiB")
+    assert names() == ["original/b.pt", "config.json*"] and not os.path.exists(gone)
+    run("cache", "prune")
+    assert names() == ["config.json*"] and held.read_bytes() == b"{}"
+    assert "500MiB" in run("cache", "prune", "--max-size", "big", status=2).stderr
