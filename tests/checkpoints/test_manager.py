@@ -82,8 +82,10 @@ def test_an_existing_or_lower_step_needs_overwrite(root):
         manager.save(5, state_at(5))
     with pytest.raises(errors.FailedPreconditionError, match="below the latest"):
         manager.save(4, state_at(4))
+    manager.save(5, state_at(5), overwrite=True)
+    with pytest.warns(RuntimeWarning, match=r"load\(\) will still give.*rollback"):
+        manager.save(4, state_at(4), overwrite=True)
     for step in (5, 4):
-        manager.save(step, state_at(step), overwrite=True)
         assert_holds(manager, step)
     assert len(files_in(root)) == 4
 
@@ -240,8 +242,8 @@ def test_version_1_of_a_stored_step(tmp_path):
 
 
 def test_a_step_of_a_later_version_is_refused_and_never_pruned(tmp_path):
-    manager = put_step(tmp_path, version=2)
-    with pytest.raises(errors.UnimplementedError, match="version 2; upgrade tffs"):
+    manager = put_step(tmp_path, version=3)
+    with pytest.raises(errors.UnimplementedError, match="version 3; upgrade tffs"):
         manager.load()
     manager.save(8, {})
     assert len(files_in(str(tmp_path))) == 4

@@ -1,18 +1,58 @@
-"""The file whose creation commits one step of a CheckpointManager."""
+"""The file whose creation commits one step of a training run."""
 
 import json
+import math
 import re
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
+from tffs.checkpoints.formats import rank_files
 from tffs.checkpoints.formats.detection import read_index
-from tffs.checkpoints.formats.index import Index, Malformed, Source, Sources, blame, damaged, quoted
+from tffs.checkpoints.formats.index import Index, Malformed, blame, damaged
+from tffs.checkpoints.formats.locator import find_index
 from tffs.checkpoints.formats.safetensors import header
+from tffs.checkpoints.formats.sources import Source, Sources, is_safe_name
+from tffs.checkpoints.names import quoted
+from tffs.core import paths
 from tffs.core.checksums import crc32c
 from tffs.errors import NotFoundError, UnimplementedError
+from tffs.runtime.workers import run_each
 
-_VERSION = 1
+LONE_FILE = "state.safetensors"
+COPY_FOLDER = "checkpoint"
+"""Where in its folder a step holds the files that another library wrote."""
+
 _FILE_NAME = re.compile(r"step-([0-9]{9}|[1-9][0-9]{9,18})\.tffs\.json")
+
+
+class StepFile(NamedTuple):
+    name: str
+    """Relative to the run's folder."""
+    size: int
+    header_crc32c: int | None = None
+    """The header holds every tensor's checksum, so its own checksum vouches for the whole file.
+    None for another library's file."""
+
+
+@dataclass(frozen=True, slots=True)
+class Manifest:
+    files: tuple[StepFile, ...]
+    """One for each rank, in order, unless they are a copy."""
+    metrics: Mapping[str, float]
+
+    @property
+    def attempt(self) -> str:
+        """The name of the folder that holds the files."""
+        return self.files[0].name.partition("/")[0]
+
+    @property
+    def is_copy(self) -> bool:
+        return self.files[0].header_crc32c is None
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
 
 
 def file_name(step: int) -> str:
@@ -23,33 +63,87 @@ def steps_among(names: Iterable[str]) -> list[int]:
     return sorted(int(found[1]) for name in names if (found := _FILE_NAME.fullmatch(name)))
 
 
-def build(step: int, name: str, size: int, header: bytes) -> bytes:
-    """The header holds every tensor's checksum, so its own checksum vouches for the whole file."""
-    file = {"name": name, "size": size, "header_crc32c": crc32c(header)}
-    document = {"tffs_checkpoint": _VERSION, "step": step, "file": file}
+def metrics_for_json(metrics: Mapping[str, float]) -> dict[str, float | str]:
+    """JSON has no NaN or infinity, so those become text."""
+    return {
+        name: value if isinstance(value, int) or math.isfinite(value) else repr(value)
+        for name, value in metrics.items()
+    }
+
+
+def build(step: int, manifest: Manifest) -> bytes:
+    """A lone file keeps version 1, so that jobs which have not upgraded can still read it."""
+    files = [file._asdict() for file in manifest.files]
+    is_lone = paths.basename(manifest.files[0].name) == LONE_FILE and not manifest.is_copy
+    document = {
+        "tffs_checkpoint": 1 if is_lone else 2,
+        "step": step,
+        "metrics": metrics_for_json(manifest.metrics),
+        **({"file": files[0]} if is_lone else {"files": files}),
+    }
     return json.dumps(document, indent=2).encode() + b"\n"
 
 
-def described_file(url: str, document: Any) -> tuple[str, int, int]:
-    """The name, size and header checksum of the step's file."""
+def parse(url: str, document: Any) -> Manifest:
     match document:
-        case {"tffs_checkpoint": version} if version != _VERSION:
+        case {"tffs_checkpoint": 1, "file": file}:
+            return Manifest((_parse_file(file),), _parse_metrics(document.get("metrics", {})))
+        case {"tffs_checkpoint": 2, "files": [_, *_] as files, "metrics": metrics}:
+            return Manifest(tuple(map(_parse_file, files)), _parse_metrics(metrics))
+        case {"tffs_checkpoint": version} if version not in (1, 2):
             raise UnimplementedError(
                 url, f"this manifest has version {quoted(version)}; upgrade tffs to read it"
             )
-        case {"file": {"name": str(name), "size": int(size), "header_crc32c": int(checksum)}}:
-            return name, size, checksum
+    raise Malformed("the manifest does not describe a step")
+
+
+def _parse_file(fields: Any) -> StepFile:
+    match fields:
+        case {"name": str(name), "size": int(size), "header_crc32c": int() | None as checksum}:
+            if not is_safe_name(name):
+                raise Malformed(f"it names the file {quoted(name)}, outside of its own folder")
+            return StepFile(name, size, checksum)
     raise Malformed("the manifest does not describe a file")
 
 
+def _parse_metrics(metrics: Any) -> dict[str, float]:
+    if not isinstance(metrics, dict):
+        raise Malformed("its metrics are not names and numbers")
+    return {name: _parse_metric(value) for name, value in metrics.items()}
+
+
+def _parse_metric(value: Any) -> float:
+    if isinstance(value, int | float):
+        return value
+    if value in ("nan", "inf", "-inf"):
+        return float(value)
+    raise Malformed(f"its metric {quoted(value)} is not a number")
+
+
 def read(sources: Sources, source: Source, document: Any) -> Index:
-    name, size, checksum = described_file(source.url, document)
-    data = sources.beside(source, name)
-    try:
-        index = read_index(sources, data, ("safetensors.header",))
-    except NotFoundError:
-        raise NotFoundError(data.url, "this step's file is missing") from None
-    with blame(data.url):
-        if data.file.size != size or crc32c(header.read_header(data)) != checksum:
+    manifest = parse(source.url, document)
+    if manifest.is_copy:
+        return _read_copy(sources, source, manifest)
+
+    def read_file(file: StepFile) -> Index:
+        data = sources.beside(source, file.name)
+        try:
+            index = read_index(sources, data, ("safetensors",))
+        except NotFoundError:
+            raise NotFoundError(data.url, "this step's file is missing") from None
+        with blame(data.url):
+            found = data.file.size, crc32c(header.read_header(data))
+        if found != (file.size, file.header_crc32c):
             raise damaged(data.url, None, "its size or checksum is not what the manifest recorded")
-    return index
+        return index
+
+    return rank_files.join(source.url, run_each(read_file, manifest.files))
+
+
+def _read_copy(sources: Sources, source: Source, manifest: Manifest) -> Index:
+    """The weights among another library's files."""
+    folder = sources.beside(source, f"{manifest.attempt}/{COPY_FOLDER}").url
+    # Only a manifest in the run's own folder is followed, so manifests cannot lead to each other.
+    if any(steps_among([paths.basename(file.name)]) for file in manifest.files):
+        raise Malformed("it lists another manifest among its files")
+    return find_index(sources, folder, is_folder=True)

@@ -1,101 +1,127 @@
-"""Training state as JSON with the tensors taken out, and back.
+"""Training state as JSON, with the tensors taken out.
 
-A plain value stands for itself. Anything else is a list that starts with its kind.
+Null, a boolean, an integer and text stand for themselves. Anything else is a list that starts
+with its kind.
 """
 
-import base64
 import json
-from collections import Counter, OrderedDict
-from collections.abc import Callable, Mapping
+import sys
+from collections import defaultdict
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
+from tffs.checkpoints.arrays.destinations import identity, is_dtensor, is_torch_tensor, local_part
 from tffs.checkpoints.arrays.supply import framework_of
-from tffs.checkpoints.formats.index import Malformed, quoted
-from tffs.errors import InvalidArgumentError, StatusError
+from tffs.checkpoints.names import quoted
+from tffs.checkpoints.training import containers, plain_values
+from tffs.errors import InvalidArgumentError
 
-_MAX_DEPTH = 100
-_SEQUENCES = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
-# An LR scheduler needs its Counter back as one.
-_MAPPINGS = {"Counter": Counter, "OrderedDict": OrderedDict, "dict": dict}
-
-
-def flatten(url: str, state: Any) -> tuple[str, dict[str, Any]]:
-    """The tree, and the tensors by the dotted names that it refers to them by."""
-    tensors: dict[str, Any] = {}
-
-    def encode(value: Any, path: tuple[Any, ...]) -> Any:
-        if len(path) > _MAX_DEPTH:
-            raise refuse(path[:5], f"it holds itself, or is nested deeper than {_MAX_DEPTH}")
-        if framework := framework_of(value):
-            name = unique = _dotted(path)
-            while unique in tensors:
-                unique = f"{name}#{len(tensors)}" if unique == name else unique + "#"
-            tensors[unique] = value
-            return ["scalar" if isinstance(value, np.generic) else framework, unique]
-        if value is None or type(value) in (bool, int, str):
-            return value
-        if type(value) is float:
-            return ["float", value.hex()]  # JSON has no NaN or infinity.
-        if type(value) is bytes:
-            return ["bytes", base64.b64encode(value).decode()]
-        if isinstance(value, Mapping):
-            kind = next((k for k, cls in _MAPPINGS.items() if isinstance(value, cls)), "dict")
-            pairs = [[encode_key(k, path), encode(v, (*path, k))] for k, v in value.items()]
-            # A module's state_dict keeps the versions of its layers in this attribute.
-            return [kind, pairs, encode(getattr(value, "_metadata", None), (*path, "_metadata"))]
-        for kind, cls in _SEQUENCES.items():
-            if isinstance(value, cls) and not hasattr(value, "_fields"):
-                return [kind, [encode(item, (*path, at)) for at, item in enumerate(value)]]
-        raise refuse(
-            path,
-            f"it is a {type(value).__name__}; state is made of dicts, lists, tuples, sets, "
-            "tensors, numbers, text, bytes and None",
-        )
-
-    def encode_key(key: Any, path: tuple[Any, ...]) -> Any:
-        if framework_of(key) and not isinstance(key, np.generic):
-            raise refuse(path, "a tensor cannot be a key")
-        return encode(key.item() if isinstance(key, np.generic) else key, path)
-
-    def refuse(path: tuple[Any, ...], cause: str) -> InvalidArgumentError:
-        return InvalidArgumentError(url, f"cannot save {quoted(_dotted(path))}: {cause}")
-
-    return json.dumps(encode(state, ())), tensors
+MAX_DEPTH = 100
+Path = tuple[Any, ...]
 
 
-def _dotted(path: tuple[Any, ...]) -> str:
+def dotted(path: Path) -> str:
     return ".".join(map(str, path)) or "state"
 
 
-def rebuild(text: str, tensor: Callable[[str, str], Any]) -> Any:
-    """`tensor` is given the framework that a tensor was saved from, and its name."""
-    try:
-        return _decode(json.loads(text), tensor)
-    except StatusError:
-        raise
-    except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
-        raise Malformed("its record of the training state is damaged") from error
+def is_random_key(value: Any) -> bool:
+    """Whether it is one of JAX's typed PRNG keys, or the description of one."""
+    jax = sys.modules.get("jax")
+    is_jax = jax is not None and isinstance(value, jax.Array | jax.ShapeDtypeStruct)
+    return bool(jax and is_jax and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key))
 
 
-def _decode(tree: Any, tensor: Callable[[str, str], Any]) -> Any:
-    match tree:
-        case None | bool() | int() | str():
-            return tree
-        case ["numpy" | "torch" | "jax" as framework, str(name)]:
-            return tensor(framework, name)
-        case ["scalar", str(name)]:
-            return tensor("scalar", name)
-        case ["float", str(digits)]:
-            return float.fromhex(digits)
-        case ["bytes", str(text)]:
-            return base64.b64decode(text)
-        case [str(kind), list(items)] if kind in _SEQUENCES:
-            return _SEQUENCES[kind](_decode(item, tensor) for item in items)
-        case [str(kind), list(pairs), versions] if kind in _MAPPINGS:
-            mapping = _MAPPINGS[kind]({_decode(k, tensor): _decode(v, tensor) for k, v in pairs})
-            if versions is not None and kind == "OrderedDict":
-                mapping._metadata = _decode(versions, tensor)
-            return mapping
-    raise ValueError(f"unknown kind of value {quoted(tree)}")
+def sameness(tensor: Any) -> Hashable:
+    """Equal for tied weights."""
+    if not is_torch_tensor(tensor):
+        return identity(tensor)
+    if is_dtensor(tensor):
+        local = local_part(tensor)
+        # Not by address: an empty shard has none, and every rank must come to the same answer.
+        memory = local.untyped_storage()._cdata, local.storage_offset(), local.stride()
+        return memory, tensor.shape, tensor.dtype, tensor.placements
+    # A lazy conjugate or negation lies in its base's memory, yet has other values.
+    return identity(tensor), tensor.is_conj(), tensor.is_neg()
+
+
+class FlatState:
+    """The tensors of a state by dotted name, and the tree that refers to them by those names."""
+
+    def __init__(self, url: str, state: Any) -> None:
+        self._url = url
+        self.tensors: dict[str, Any] = {}
+        """Each tensor once, however many names it has."""
+        self.ties: dict[str, str] = {}
+        """The further names, each with the one in `tensors`."""
+        self._first_names: dict[Hashable, str] = {}
+        self._leaves: defaultdict[str, list[list[str]]] = defaultdict(list)
+        self._tree = self._encode(state, ())
+
+    def tree(self) -> str:
+        return json.dumps(self._tree)
+
+    def rename(self, name: str, new: str) -> None:
+        """Make the tree refer to a tensor by another name."""
+        for leaf in self._leaves[name]:
+            leaf[1] = new
+
+    def _encode(self, value: Any, path: Path) -> Any:
+        if len(path) > MAX_DEPTH:
+            raise self._refusal(path[:5], f"it holds itself, or is nested deeper than {MAX_DEPTH}")
+        if framework := framework_of(value):
+            if framework == "jax" and is_random_key(value):
+                random = sys.modules["jax"].random
+                data = self._encode(random.key_data(value), path)
+                return ["jax.key", data, str(random.key_impl(value))]
+            return self._leaf("scalar" if isinstance(value, np.generic) else framework, value, path)
+        if (plain := plain_values.encode(value)) is not plain_values.NOT_PLAIN:
+            return plain
+        if not (container := containers.take_apart(value)):
+            advice = (
+                "save its state_dict()"
+                if hasattr(value, "state_dict")
+                else "state is made of tensors, numbers, text, bytes, None, paths, enums, dtypes "
+                "and devices, in dicts, lists, tuples, sets, dataclasses and JAX's pytrees"
+            )
+            raise self._refusal(path, f"it is a {type(value).__name__}; {advice}")
+        kind, children = container.kind, container.children.items()
+        if kind in containers.SEQUENCES:
+            items = [self._encode(child, (*path, at)) for at, child in children]
+            return [kind, items, value.maxlen] if kind == "deque" else [kind, items]
+        pairs = [
+            [self._key(key, path), self._encode(child, (*path, key))] for key, child in children
+        ]
+        if kind == containers.OBJECT:
+            return [kind, pairs, type(value).__qualname__]
+        # A module's state_dict keeps the versions of its layers in this attribute.
+        versions = getattr(value, "_metadata", None) if isinstance(value, dict) else None
+        return [kind, pairs, self._encode(versions, (*path, "_metadata"))]
+
+    def _key(self, key: Any, path: Path) -> Any:
+        if type(key) is str:
+            return key
+        if framework_of(key) and not isinstance(key, np.generic):
+            raise self._refusal(path, "a tensor cannot be a key")
+        node = self._encode(key.item() if isinstance(key, np.generic) else key, path)
+        if isinstance(node, list) and node[0] == containers.OBJECT:
+            raise self._refusal(path, f"a {type(key).__name__} cannot be a key")
+        return node
+
+    def _leaf(self, kind: str, tensor: Any, path: Path) -> list[str]:
+        name = unique = dotted(path)
+        while unique in self.tensors or unique in self.ties:
+            unique = (
+                f"{name}#{len(self.tensors) + len(self.ties)}" if unique == name else unique + "#"
+            )
+        first = self._first_names.setdefault(sameness(tensor), unique)
+        if first == unique:
+            self.tensors[unique] = tensor
+        else:
+            self.ties[unique] = first
+        self._leaves[first].append(leaf := [kind, first])
+        return leaf
+
+    def _refusal(self, path: Path, cause: str) -> InvalidArgumentError:
+        return InvalidArgumentError(self._url, f"cannot save {quoted(dotted(path))}: {cause}")

@@ -1,0 +1,270 @@
+"""From a step's tree back to the state: as it was saved, or in the classes of a template."""
+
+import json
+import sys
+import warnings
+from collections.abc import Iterable, Mapping
+from enum import Enum
+from numbers import Number
+from pathlib import PurePath
+from typing import Any
+
+from tffs.checkpoints.arrays.frameworks import require
+from tffs.checkpoints.formats import rank_files
+from tffs.checkpoints.formats.index import Index, damaged
+from tffs.checkpoints.names import listed, quoted
+from tffs.checkpoints.training import containers, plain_values
+from tffs.checkpoints.training.containers import MAPPINGS, NAMESPACES, OBJECT, SEQUENCES, Container
+from tffs.checkpoints.training.plain_values import NOT_PLAIN
+from tffs.checkpoints.training.state_tree import Path, dotted, is_random_key
+from tffs.checkpoints.training.tensor_loader import Later, TensorLoader, is_tensor_template, misfit
+from tffs.errors import InvalidArgumentError, StatusError
+
+NO_TEMPLATE: Any = object()
+
+_KEYED = {*MAPPINGS, *NAMESPACES, OBJECT}
+_TENSORS = {"numpy", "torch", "jax", "scalar"}
+
+
+def restore(index: Index, like: Any, framework: str | None, rank: int, size: int) -> Any:
+    """The state for one of `size` ranks. Every mismatch is found before a tensor is read."""
+    trees = rank_files.trees_of(index)
+    restorer = _Restorer(index, framework)
+    try:
+        if len(trees) == size:
+            tree, is_own = json.loads(trees[rank]), True
+        else:
+            tree, is_own = _merge(index.url, trees), len(set(trees)) == 1
+        restorer.allows_extras = not is_own
+        if like is NO_TEMPLATE:
+            later = restorer.as_saved(tree, ())
+        else:
+            later = restorer.like(tree, like, ())
+    except StatusError:
+        raise
+    except (ValueError, TypeError, LookupError, OverflowError, RecursionError) as error:
+        raise damaged(index.url, None, "its record of the training state is damaged") from error
+    restorer.loader.read()
+    return later()
+
+
+def _merge(url: str, trees: list[str]) -> Any:
+    """Every key that any rank saved, with the value of the first rank that has it."""
+    first, *others = map(json.loads, dict.fromkeys(trees))
+    differing: dict[str, None] = {}
+
+    def add(ours: Any, theirs: Any, path: Path) -> None:
+        match ours, theirs:
+            case [str(kind), list(pairs), _], [other, list(more), _] if {kind, other} <= _KEYED:
+                known = {json.dumps(key): value for key, value in pairs}
+                for key, value in more:
+                    if (text := json.dumps(key)) in known:
+                        add(known[text], value, (*path, key))
+                    else:
+                        pairs.append([key, value])
+            case _ if ours != theirs:
+                differing[dotted(path)] = None
+
+    for other in others:
+        add(first, other, ())
+    if differing:
+        warnings.warn(
+            f"{url}: the {len(trees)} ranks that saved this step had different values for "
+            f"{listed(differing)}. On another number of ranks, all get the first one's",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+    return first
+
+
+class _Restorer:
+    """Walks a tree, asks the loader for its tensors, and returns what will build the state."""
+
+    def __init__(self, index: Index, framework: str | None) -> None:
+        self._url, self._records, self._framework = index.url, index.records, framework
+        self.loader = TensorLoader(index)
+        self.allows_extras = False
+        """Whether the tree holds other ranks' keys too, as with the stages of a pipeline."""
+
+    def as_saved(self, node: Any, path: Path, *, needs_class: bool = False) -> Later:
+        """With `needs_class`, refuse to stand in for what only a template can give back."""
+
+        def child(value: Any, key: Any) -> Later:
+            return self.as_saved(value, (*path, key), needs_class=needs_class)
+
+        match node:
+            case ["enum", name, _] | ["object", _, name] if needs_class:
+                raise self._mismatch(path, f"it was saved as a {name}, and like= has none")
+            case [str(kind), str(name)] if kind in _TENSORS:
+                record = self._records[name]
+                if needs_class and len(record.pieces) > 1:
+                    raise self._mismatch(
+                        path,
+                        "it was saved in shards, and like= has no tensor to say how to cut it. For "
+                        "an optimizer, take the template from torch.distributed.checkpoint."
+                        "state_dict.get_state_dict",
+                    )
+                framework = kind if kind == "scalar" else self._framework or kind
+                return self.loader.as_saved(record, framework)
+            case ["jax.key", data, str(implementation)]:
+                if self._framework not in (None, "jax"):
+                    return self.as_saved(data, path)
+                return self._as_key(self.as_saved(data, path), implementation)
+            case [str(kind), list(items), *limit] if kind in SEQUENCES:
+                laters = [child(item, at) for at, item in enumerate(items)]
+                return lambda: SEQUENCES[kind]([later() for later in laters], *limit)
+            case [str(kind), list(pairs), extra] if kind in _KEYED:
+                by_key = {key: child(value, key) for key, value in self._by_key(pairs).items()}
+                versions = self._versions(kind, extra)
+                return lambda: _with_versions(_keyed(kind, _built(by_key)), versions)
+        if (value := plain_values.decode(self._url, node)) is NOT_PLAIN:
+            raise ValueError(f"unknown kind of value {quoted(node)}")
+        return lambda: value
+
+    def like(self, node: Any, template: Any, path: Path) -> Later:
+        kind = node[0] if isinstance(node, list) else None
+        if template is None:
+            return self.as_saved(node, path, needs_class=True)
+        if is_tensor_template(template):
+            return self._like_tensor(node, kind, template, path)
+        if isinstance(template, Enum):
+            return self._like_enum(node, template, path)
+        if plain_values.encode(template) is not NOT_PLAIN:
+            return self._like_plain(node, kind, template, path)
+        if not (container := containers.take_apart(template)):
+            raise self._mismatch(path, f"like= has a {type(template).__name__}, which is no state")
+        if kind in _KEYED and container.kind in _KEYED:
+            return self._like_keyed(node, container, path)
+        if kind in SEQUENCES and container.kind in SEQUENCES:
+            return self._like_sequence(node[1], container, path)
+        raise self._unlike(node, template, path)
+
+    def _like_tensor(self, node: Any, kind: str | None, template: Any, path: Path) -> Later:
+        if kind == "jax.key" and is_random_key(template):
+            jax = sys.modules["jax"]
+            if isinstance(template, jax.Array):
+                data = jax.random.key_data(template)
+            else:
+                data = jax.eval_shape(jax.random.key_data, template).update(
+                    sharding=template.sharding
+                )
+            return self._as_key(self.like(node[1], data, path), node[2])
+        if kind in _TENSORS:
+            record = self._records[node[1]]
+            if cause := misfit(record, template):
+                raise self._mismatch(path, cause)
+            return self.loader.like(record, template)
+        # A counter is a number before its first jit, and an array after.
+        if not template.shape and (kind == "float" or isinstance(node, int)):
+            return self.as_saved(node, path)
+        raise self._unlike(node, template, path)
+
+    def _like_plain(self, node: Any, kind: str | None, template: Any, path: Path) -> Later:
+        if kind in _TENSORS:
+            fits = isinstance(template, Number) and not self._records[node[1]].shape
+        else:
+            value = plain_values.decode(self._url, node)
+            fits = value is None or any(
+                isinstance(value, family) and isinstance(template, family)
+                for family in (Number, PurePath, type(template), type(value))
+            )
+        if not fits:
+            raise self._unlike(node, template, path)
+        return self.as_saved(node, path, needs_class=True)
+
+    def _like_enum(self, node: Any, template: Enum, path: Path) -> Later:
+        cls, stored = type(template), plain_values.decode(self._url, node)
+        if stored is NOT_PLAIN:
+            raise self._unlike(node, template, path)
+        member = next((it for it in cls if plain_values.stand_in(it) == stored), None)
+        if member is None and node is not None:
+            try:
+                member = cls(stored)  # Flags combine into members that are not listed.
+            except ValueError:
+                raise self._mismatch(path, f"{cls.__name__} has no {quoted(stored)}") from None
+        return lambda: member
+
+    def _like_keyed(self, node: Any, container: Container, path: Path) -> Later:
+        kind, pairs, extra = node
+        saved = self._by_key(pairs)
+        if path and not container.children and container.kind in MAPPINGS:
+            # Such as the state of an optimizer that has not stepped yet.
+            laters = {key: self.like(value, None, (*path, key)) for key, value in saved.items()}
+        else:
+            wanted = {_stand_in(key): key for key in container.children}
+            if missing := [key for key in wanted if key not in saved]:
+                raise self._mismatch((*path, missing[0]), "like= has it, and the step does not")
+            if (extras := [key for key in saved if key not in wanted]) and not self.allows_extras:
+                raise self._mismatch((*path, extras[0]), "the step has it, and like= does not")
+            laters = {
+                key: self.like(saved[plain], container.children[key], (*path, plain))
+                for plain, key in wanted.items()
+            }
+        versions = self._versions(kind, extra)
+        return lambda: _with_versions(container.remake(_built(laters)), versions)
+
+    def _like_sequence(self, items: list[Any], container: Container, path: Path) -> Later:
+        templates = list(container.children.values())
+        if len(items) != len(templates) or "set" in container.kind:
+            # A history of losses grows, and a set has no order, but a list of layers must match.
+            if _holds_tensors(templates) and len(items) != len(templates):
+                cause = f"it was saved with {len(items)} items, and like= has {len(templates)}"
+                raise self._mismatch(path, cause)
+            alike = len(set(map(type, templates))) == 1
+            templates = [templates[0] if alike else None] * len(items)
+        laters = {at: self.like(item, templates[at], (*path, at)) for at, item in enumerate(items)}
+        return lambda: container.remake(_built(laters))
+
+    def _by_key(self, pairs: list[Any]) -> dict[Any, Any]:
+        return {key if type(key) is str else self.as_saved(key, ())(): it for key, it in pairs}
+
+    def _versions(self, kind: str, extra: Any) -> Later | None:
+        return self.as_saved(extra, ()) if kind == "OrderedDict" and extra is not None else None
+
+    def _as_key(self, data: Later, implementation: str) -> Later:
+        jax = require(self._url, "jax")
+        return lambda: jax.random.wrap_key_data(data(), impl=implementation)
+
+    def _unlike(self, node: Any, template: Any, path: Path) -> InvalidArgumentError:
+        kind = node[0] if isinstance(node, list) else type(node).__name__
+        saved = "tensor" if kind in _TENSORS else node[2] if kind == OBJECT else kind
+        return self._mismatch(
+            path, f"it was saved as a {saved}, and like= has a {type(template).__name__}"
+        )
+
+    def _mismatch(self, path: Path, cause: str) -> InvalidArgumentError:
+        return InvalidArgumentError(self._url, f"cannot load {quoted(dotted(path))}: {cause}")
+
+
+def _built(laters: Mapping[Any, Later]) -> dict[Any, Any]:
+    return {key: later() for key, later in laters.items()}
+
+
+def _keyed(kind: str, children: dict[Any, Any]) -> Any:
+    if kind not in NAMESPACES:
+        return MAPPINGS.get(kind, dict)(children)
+    namespace = NAMESPACES[kind]()
+    vars(namespace).update(children)
+    return namespace
+
+
+def _with_versions(mapping: Any, versions: Later | None) -> Any:
+    if versions and isinstance(mapping, MAPPINGS["OrderedDict"]):
+        mapping._metadata = versions()
+    return mapping
+
+
+def _stand_in(key: Any) -> Any:
+    """A template's key as the step has it."""
+    if isinstance(key, tuple):
+        return tuple(map(_stand_in, key))
+    return plain_values.stand_in(key) if isinstance(key, Enum) else key
+
+
+def _holds_tensors(values: Iterable[Any]) -> bool:
+    for value in values:
+        if is_tensor_template(value):
+            return True
+        if (inner := containers.take_apart(value)) and _holds_tensors(inner.children.values()):
+            return True
+    return False

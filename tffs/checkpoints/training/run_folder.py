@@ -1,0 +1,322 @@
+"""A run's folder: committing steps, and deleting them, beside rivals and after kills.
+
+Each attempt at a step writes a folder of its own, and the step exists once a manifest names that
+folder. A save sweeps away only attempts that can no longer be reported as saved:
+
+- Before it writes, those on a local disk whose writer is dead, which a kernel lock shows.
+- After it commits, those at its own step that began before the commit, since their manifest's
+  condition now fails; and those at earlier steps that have no manifest, since a save that finds
+  itself overtaken takes its manifest back.
+"""
+
+import os
+import re
+import warnings
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from tffs import errors
+from tffs.checkpoints.formats import manifest
+from tffs.checkpoints.formats.index import blame, read_index_file
+from tffs.checkpoints.formats.json_text import parse_json
+from tffs.checkpoints.formats.manifest import Manifest, StepFile
+from tffs.checkpoints.training.retention import Metrics, Retention
+from tffs.checkpoints.write import litter
+from tffs.core import paths
+from tffs.core.backend import ABSENT, Backend, MissingBucketError, WriteOptions
+from tffs.core.stat import Stat
+from tffs.options import KIB, StorageOptions
+from tffs.runtime.workers import run_each
+from tffs.storage import get_storage
+
+_TRIES = 5
+_ATTEMPT = re.compile(r"step-([0-9]{9,19})-[0-9a-f]{16}")
+_OUR_FILE = re.compile(rf"state\.safetensors|rank-\d+\.safetensors|{manifest.COPY_FOLDER}/.*", re.S)
+
+
+def data_file(rank: int | None) -> str:
+    """The name of a rank's file in an attempt's folder, or that of a lone process."""
+    return manifest.LONE_FILE if rank is None else f"rank-{rank:05}.safetensors"
+
+
+@dataclass(frozen=True)
+class Listing:
+    entries: dict[str, Stat]
+
+    @cached_property
+    def manifests(self) -> dict[int, Stat]:
+        """By step, oldest first."""
+        steps = manifest.steps_among(self.entries)
+        return {step: self.entries[manifest.file_name(step)] for step in steps}
+
+    @cached_property
+    def attempts(self) -> dict[int, set[str]]:
+        """The names of each step's folders."""
+        found: dict[int, set[str]] = {}
+        for name, stat in self.entries.items():
+            if stat.is_dir and (match := _ATTEMPT.fullmatch(name)):
+                found.setdefault(int(match[1]), set()).add(name)
+        return found
+
+    @property
+    def latest(self) -> int | None:
+        return max(self.manifests, default=None)
+
+
+class Attempt(NamedTuple):
+    step: int
+    name: str
+    before: Listing
+    """The folder when the attempt was admitted."""
+
+
+class RunFolder:
+    """Takes no lock, and keeps nothing that could go stale."""
+
+    def __init__(self, url: str, storage_options: StorageOptions) -> None:
+        self.url, self.storage_options = url, storage_options
+        self._manifests: dict[int, tuple[str, Manifest]] = {}
+
+    @property
+    def backend(self) -> Backend:
+        return get_storage(self.storage_options, self.url).backend(self.url)
+
+    def manifest_url(self, step: int) -> str:
+        return paths.join(self.url, manifest.file_name(step))
+
+    def list(self) -> Listing:
+        try:
+            found = self.backend.list(self.url, prefix="step-")
+            return Listing({paths.basename(stat.url): stat for stat in found})
+        except MissingBucketError:
+            raise
+        except errors.NotFoundError:
+            return Listing({})
+
+    def no_step(self, step: int | None, steps: Iterable[int]) -> errors.NotFoundError:
+        if step is None:
+            return errors.NotFoundError(self.url, "no step has been saved here")
+        newest = sorted(steps)[-10:]
+        return errors.NotFoundError(self.url, f"there is no step {step}; the newest are {newest}")
+
+    def read(self, step: int, listed: Stat | None = None) -> Manifest | None:
+        """A step's manifest, or None if it has none. One that is still as `listed` is read once."""
+        if listed and (known := self._manifests.get(step)) and known[0] == listed.version:
+            return known[1]
+        url = self.manifest_url(step)
+        try:
+            with self.backend.open_random_access(url, head=256 * KIB) as file, blame(url):
+                found = manifest.parse(url, parse_json(read_index_file(file)))
+        except MissingBucketError:
+            raise
+        except errors.NotFoundError:
+            return None
+        self._manifests[step] = file.stat.version, found
+        return found
+
+    def read_all(self, listing: Listing) -> dict[int, Manifest]:
+        """The manifests of those listed steps that are still there."""
+        return self._read_each(self.read, listing, listing.manifests)
+
+    def _read_sound(self, step: int, listed: Stat | None = None) -> Manifest | None:
+        """None also if it is damaged or of a later version. Such a step is never pruned."""
+        with suppress(errors.UnimplementedError, errors.DataLossError):
+            return self.read(step, listed)
+        return None
+
+    def _read_each(
+        self, read: Callable[[int, Stat], Manifest | None], listing: Listing, steps: Collection[int]
+    ) -> dict[int, Manifest]:
+        limit = self.backend.file_concurrency
+        found = run_each(lambda step: read(step, listing.manifests[step]), steps, limit)
+        return {step: it for step, it in zip(steps, found, strict=True) if it}
+
+    def admit(self, step: int, overwrite: bool, metrics: Metrics, retention: Retention) -> Attempt:
+        """Refuse a step that may not be saved. Nothing is written."""
+        listing = self.list()
+        latest, exists = listing.latest, step in listing.manifests
+        way_back = (
+            f"To go back, call rollback(step) with the step to continue from, which deletes the "
+            f"later ones, or delete({latest})"
+        )
+        if exists and not overwrite:
+            raise errors.AlreadyExistsError(
+                self.url, f"step {step} exists; pass overwrite=True to replace it. {way_back}"
+            )
+        if latest is not None and step < latest and not exists:
+            below = f"step {step} is below the latest, {latest}"
+            if not overwrite:
+                raise errors.FailedPreconditionError(self.url, f"{below}. {way_back}")
+            steps = sorted([*listing.manifests, step])
+            scores = self._scores(listing, retention) | {step: metrics}
+            if lost := set(retention.surplus(steps, scores)) - {step}:
+                raise errors.FailedPreconditionError(
+                    self.url, f"{below}, and adding it would prune step {max(lost)}. {way_back}"
+                )
+            message = f"{self.url}: {below}, which load() will still give. {way_back}"
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+        return Attempt(step, f"step-{step:09}-{os.urandom(8).hex()}", listing)
+
+    @contextmanager
+    def holding(self, attempt: Attempt) -> Iterator[None]:
+        """Make room for an attempt, and show rivals that it is alive until the block ends."""
+        backend = self.backend
+        if backend.local_path(self.url):  # Only a disk fills up, and can tell that a writer died.
+            with suppress(errors.StatusError):
+                self._sweep_dead(attempt.before)
+        sign = paths.join(self.url, f"{attempt.name}/alive")
+        with ExitStack() as alive:
+            for tries_left in reversed(range(_TRIES)):
+                # Until the sign is in it, a rival takes the new folder for a dead one.
+                with suppress(errors.NotFoundError) if tries_left else nullcontext():
+                    backend.ensure_parent(sign)
+                    alive.enter_context(litter.in_progress(backend, sign))
+                    break
+            yield
+
+    def commit(self, attempt: Attempt, files: Sequence[StepFile], metrics: Metrics) -> Listing:
+        """Publish the step, and return the folder as it then is."""
+        try:
+            return self._commit(attempt, files, metrics)
+        except (errors.AbortedError, errors.AlreadyExistsError, errors.FailedPreconditionError):
+            # A rival won. After any other failure the manifest may yet land, and need the files.
+            with suppress(errors.StatusError):
+                self._sweep_all([attempt.name])
+            raise
+
+    def _commit(self, attempt: Attempt, files: Sequence[StepFile], metrics: Metrics) -> Listing:
+        step, url = attempt.step, self.manifest_url(attempt.step)
+        replaced = attempt.before.manifests.get(step)
+        self._require_standing(attempt, files)
+        options = WriteOptions(replaced.version if replaced else ABSENT, "application/json")
+        with self.backend.open_writable(url, options) as writer:
+            writer.write(manifest.build(step, Manifest(tuple(files), metrics)))
+        if replaced:  # No rival sweeps an attempt at a step that has a manifest.
+            return self.list()
+        try:
+            return self._require_standing(attempt, files)
+        except errors.AbortedError:
+            ours = litter.visible_file(self.backend, url)
+            if (found := self._read_sound(step)) and found.attempt == attempt.name:
+                litter.delete_version(self.backend, ours)
+            raise
+
+    def _require_standing(self, attempt: Attempt, files: Sequence[StepFile]) -> Listing:
+        """Raise if a rival has swept the attempt away, or may be about to."""
+
+        def list_attempt() -> Listing:
+            return Listing({stat.url: stat for stat in self._contents(attempt.name)})
+
+        now, own = run_each(lambda list_one: list_one(), [self.list, list_attempt])
+        before = attempt.before.manifests
+        for step, stat in now.manifests.items():
+            is_new = step not in before or before[step].version != stat.version
+            if step > attempt.step and is_new and attempt.step not in before:
+                raise errors.AbortedError(
+                    self.url, f"step {attempt.step} was not saved: a rival saved step {step} first"
+                )
+        for file in files:
+            found = own.entries.get(paths.join(self.url, file.name))
+            if not found or found.size != file.size:
+                raise errors.AbortedError(
+                    self.url,
+                    f"step {attempt.step} was not saved: {file.name} is gone. A rival deleted it, "
+                    "or the ranks do not all see this folder",
+                )
+        return now
+
+    def tidy(self, attempt: Attempt, listing: Listing, retention: Retention) -> None:
+        """After a commit, prune old steps and sweep earlier attempts. A failure only warns."""
+        saved = attempt.step
+        try:
+            # A step below the latest may be the run's good one, and the later ones abandoned.
+            pruned = self._prune(listing, retention) if listing.latest == saved else ()
+            doomed = set(attempt.before.attempts.get(saved, ()))
+            for step, names in listing.attempts.items():
+                if step < saved and (step in pruned or step not in listing.manifests):
+                    doomed |= names
+            self._sweep_all(doomed)
+        except errors.StatusError as error:
+            message = f"step {saved} is saved, but older ones could not be pruned: {error}"
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+    def _scores(self, listing: Listing, retention: Retention) -> dict[int, Metrics]:
+        steps = listing.manifests if retention.keep and retention.keep_best else ()
+        found = self._read_each(self._read_sound, listing, steps)
+        return {step: it.metrics for step, it in found.items()}
+
+    def _prune(self, listing: Listing, retention: Retention) -> Collection[int]:
+        scores = self._scores(listing, retention)
+        names = {name for metrics in scores.values() for name in metrics}
+        if names and retention.best_by not in names:
+            warnings.warn(
+                f"{self.url}: keep_best keeps nothing, since no step has the metric "
+                f"best_by={retention.best_by!r}; they have {sorted(names)}",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+        surplus = retention.surplus([*listing.manifests], scores)
+        pruned = self._read_each(self._read_sound, listing, surplus)
+        for step in pruned:
+            litter.delete_version(self.backend, listing.manifests[step])
+            self._manifests.pop(step, None)
+        return pruned
+
+    def delete(self, listing: Listing, steps: Collection[int]) -> None:
+        """Newest first, so that a kill leaves the run as it once was."""
+        for step in sorted(steps, reverse=True):
+            litter.delete_version(self.backend, listing.manifests.get(step))
+        self._sweep_all(name for step in steps for name in listing.attempts.get(step, ()))
+
+    def _sweep_all(self, attempts: Iterable[str]) -> None:
+        def sweep(name: str) -> None:
+            self._sweep(name, self._contents(name))
+
+        run_each(sweep, attempts, self.backend.file_concurrency)
+
+    def _sweep_dead(self, listing: Listing) -> None:
+        backend = self.backend
+        backend.sweep_drafts(self.url)
+        for step, names in listing.attempts.items():
+            if step in listing.manifests and len(names) == 1:
+                continue
+            for name in names:
+                # The order matters. A live writer of the first listing's files either still has
+                # its sign in the second, or has published the manifest that `_sweep` reads.
+                contents, folder = self._contents(name), paths.join(self.url, name)
+                backend.sweep_drafts(folder)
+                left = self._contents(name)
+                drafts = {paths.parent(stat.url) for stat in left if paths.is_temporary(stat.url)}
+                if folder not in drafts:
+                    self._sweep(name, contents)
+
+    def _contents(self, attempt: str) -> Sequence[Stat]:
+        folder = paths.join(self.url, attempt)
+        with suppress(errors.NotFoundError):
+            return [*self.backend.list(folder, recursive=True, temporaries=True)]
+        return []
+
+    def _sweep(self, attempt: str, contents: Sequence[Stat]) -> None:
+        """Delete what an attempt wrote, unless a step is made of it, and nothing put beside it."""
+        backend, folder = self.backend, paths.join(self.url, attempt)
+        try:
+            committed = self.read(int(attempt.split("-")[1]))
+        except (errors.UnimplementedError, errors.DataLossError):
+            return
+        if committed and committed.attempt == attempt:
+            return
+
+        def is_ours(stat: Stat) -> bool:
+            name = stat.url.removeprefix(folder + "/") + ("/" if stat.is_dir else "")
+            return bool(_OUR_FILE.fullmatch(name)) or paths.is_temporary(stat.url)
+
+        ours = [*filter(is_ours, contents)]
+        litter.delete_all(backend, [stat.url for stat in ours if not stat.is_dir])
+        if backend.has_real_folders(folder):
+            inner = sorted((stat.url for stat in ours if stat.is_dir), reverse=True)
+            for url in (*inner, folder):
+                with suppress(errors.NotFoundError):
+                    backend.delete_dir(url, backend.stat_folder(url))

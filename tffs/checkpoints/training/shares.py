@@ -1,0 +1,163 @@
+"""Who writes what, when ranks save a step together.
+
+Each rank offers the boxes that it holds. A box that several hold is written by the least loaded.
+Ranks may hold different tensors under one name, such as their random states: each is then kept.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from tffs.checkpoints.arrays.destinations import is_dtensor, local_part
+from tffs.checkpoints.arrays.dtypes import FLOAT4, Shape
+from tffs.checkpoints.arrays.supply import InMemory, Outgoing, chunks_of, describe
+from tffs.checkpoints.formats import rank_files
+from tffs.checkpoints.formats.boxes import require_tiling
+from tffs.checkpoints.formats.index import Malformed, Record
+from tffs.checkpoints.formats.rank_files import Place
+from tffs.checkpoints.formats.safetensors.writer import require_writable
+from tffs.checkpoints.names import quoted
+from tffs.checkpoints.read.dtensors import jobs_for, placement_obstacle
+from tffs.checkpoints.training.snapshot import snapshot
+from tffs.checkpoints.training.state_tree import FlatState
+from tffs.checkpoints.training.team import Team
+from tffs.core.checksums import crc32c
+from tffs.errors import InvalidArgumentError
+
+
+class Box(NamedTuple):
+    """A tensor, or a part of one, that a rank holds."""
+
+    whole: Outgoing
+    origin: Shape
+    shape: Shape
+    mesh: tuple[int, ...] = ()
+    """The ranks that a DTensor is spread over."""
+    checksum: int | None = None
+    """To tell replicas from different tensors. A DTensor over the whole group needs none."""
+
+
+class Share:
+    """This rank's part of a state."""
+
+    def __init__(self, url: str, state: FlatState) -> None:
+        self._url, self._state = url, state
+        self._boxes: list[Box] = []
+        self._values: list[Any] = []
+        for name, tensor in state.tensors.items():
+            if is_dtensor(tensor):
+                self._add_dtensor(name, tensor)
+            else:
+                whole = describe(url, name, tensor)
+                self._boxes.append(Box(whole, (0,) * len(whole.shape), whole.shape))
+                self._values.append(tensor)
+        require_writable(url, (box.whole for box in self._boxes))
+
+    def _add_dtensor(self, name: str, tensor: Any) -> None:
+        local = local_part(tensor)
+        whole = describe(self._url, name, local)._replace(shape=tuple(tensor.shape))
+        if cause := "is packed" if whole.dtype is FLOAT4 else placement_obstacle(tensor):
+            raise InvalidArgumentError(self._url, f"cannot save {quoted(name)}: it {cause}")
+        mesh = tuple(tensor.device_mesh.mesh.flatten().tolist())
+        if not whole.nbytes:
+            self._boxes.append(Box(whole, (0,) * len(whole.shape), whole.shape))
+            self._values.append(local.new_empty(whole.shape))
+            return
+        for job in jobs_for(Record(name, whole.dtype, whole.shape, []), tensor):
+            origin = tuple(positions.start for positions in job.ranges or map(range, whole.shape))
+            self._boxes.append(Box(whole, origin, job.shape, mesh))
+            self._values.append(job.tag)
+
+    def detach(self) -> None:
+        """Hold copies from here on, so that training may change the state."""
+        self._values = snapshot(self._values)
+        self._state.tensors.clear()
+
+    def alone(self) -> tuple[InMemory, dict[str, str]]:
+        """What a lone process writes: the tensors, and the metadata of their file."""
+        tensors = {box.whole.name: it for box, it in zip(self._boxes, self._values, strict=True)}
+        supply = InMemory(self._url, tensors)
+        supply.ties = self._state.ties
+        return supply, rank_files.metadata_alone(self._state.tree())
+
+    def among(self, team: Team) -> tuple[InMemory, dict[str, str]]:
+        """What this rank writes. Every rank calls it."""
+        offers = team.gather(lambda: self._offer(team.size))
+        plan = _plan(self._url, offers)
+        tensors, places = {}, {}
+        for at, (box, value) in enumerate(zip(self._boxes, self._values, strict=True)):
+            name, writer = plan[team.rank, at]
+            self._state.rename(box.whole.name, name)
+            if writer == team.rank and box.shape == box.whole.shape:
+                tensors[name] = value
+            elif writer == team.rank:
+                stored = f"{name}\n{list(box.origin)}"
+                tensors[stored], places[stored] = value, Place(name, box.whole.shape, box.origin)
+        metadata = rank_files.metadata_of_rank(self._state.tree(), places, self._state.ties)
+        return InMemory(self._url, tensors), metadata
+
+    def _offer(self, size: int) -> list[Box]:
+        return [
+            box if len(box.mesh) == size else box._replace(checksum=_checksum(box, value))
+            for box, value in zip(self._boxes, self._values, strict=True)
+        ]
+
+
+def _checksum(box: Box, value: Any) -> int:
+    checksum = 0
+    for chunk, _ in chunks_of(box.whole._replace(shape=box.shape), value):
+        checksum = crc32c(chunk, checksum)
+    return checksum
+
+
+_Holder = tuple[int, int]
+"""A rank, and the position of a box in its offer."""
+
+
+def _plan(url: str, offers: Sequence[Sequence[Box]]) -> dict[_Holder, tuple[str, int]]:
+    """For each box offered, the name of its tensor in the step, and the rank that writes it."""
+    # One tensor, as a single rank or the ranks of one mesh hold it.
+    copies: dict[tuple[Outgoing, object], dict[Box, list[_Holder]]] = {}
+    for rank, offer in enumerate(offers):
+        for at, box in enumerate(offer):
+            held = copies.setdefault((box.whole, box.mesh or rank), {})
+            held.setdefault(box._replace(mesh=()), []).append((rank, at))
+    distinct: dict[frozenset[Box], dict[Box, list[_Holder]]] = {}
+    for held in copies.values():
+        if (first := distinct.setdefault(frozenset(held), held)) is not held:
+            for box, holders in held.items():
+                first[box] += holders
+
+    names = {whole.name for whole, _ in copies}
+    taken: set[str] = set()
+    boxes = []
+    for held in distinct.values():
+        box, [(rank, _), *_] = next(iter(held.items()))
+        _require_whole(url, box.whole, [*held])
+        name = box.whole.name
+        while name in taken or (name in names and name != box.whole.name):
+            name += f"@{rank}"
+        taken.add(name)
+        boxes += [(name, box, holders) for box, holders in held.items()]
+
+    def size(box: Box) -> int:
+        return math.prod(box.shape) * box.whole.dtype.itemsize
+
+    plan: dict[_Holder, tuple[str, int]] = {}
+    loads = [0] * len(offers)
+    for name, box, holders in sorted(boxes, key=lambda it: (len(it[2]), -size(it[1]))):
+        writer = min((rank for rank, _ in holders), key=loads.__getitem__)
+        loads[writer] += size(box)
+        plan |= dict.fromkeys(holders, (name, writer))
+    return plan
+
+
+def _require_whole(url: str, whole: Outgoing, boxes: Sequence[Any]) -> None:
+    try:
+        require_tiling(whole.shape, boxes)
+    except Malformed:
+        raise InvalidArgumentError(
+            url,
+            f"cannot save {quoted(whole.name)}: the ranks' shards do not make up one tensor. "
+            "Every rank of its mesh must be in the group and give it under this name",
+        ) from None
