@@ -16,7 +16,7 @@ import json, sys
 import torch, torch.distributed as dist, torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint._fsspec_filesystem import FsspecWriter
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
-from tests.checkpoints.test_distributed import whole_tensors
+from tests.training.test_distributed import whole_tensors
 from tffs.integrations.torch_distributed import TffsReader
 from tffs.storage import get_storage
 
