@@ -2,7 +2,8 @@
 
 import math
 import sys
-from collections.abc import Generator, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -12,7 +13,6 @@ from tffs.checkpoints.arrays.dtypes import (
     BY_NAME,
     FLOAT4,
     STRING,
-    Array,
     DType,
     Shape,
     as_bytes,
@@ -29,10 +29,16 @@ from tffs.errors import InvalidArgumentError
 from tffs.options import MIB, StorageOptions
 from tffs.storage import get_storage
 
-_CHUNK = 8 * MIB
+_CHUNK, _SLAB = 8 * MIB, 2 * MIB
 
-Chunks = Iterator[tuple[memoryview, bool]]
-"""Bytes, and whether they are the value's own memory."""
+
+class Chunk(NamedTuple):
+    """Some of a tensor's bytes. Any thread may read them, any number of times."""
+
+    size: int
+    read: Callable[[], memoryview]
+    is_own: bool = False
+    """Whether `read` gives the value's own memory, and not a copy."""
 
 
 class Outgoing(NamedTuple):
@@ -70,12 +76,19 @@ class InMemory:
             )
         self._values = dict(tensors)
         described = [describe(url, name, value) for name, value in self._values.items()]
+        _await_gpus(self._values.values())
         self.ties = _ties_among(self._values) if tied_once else {}
         self.tensors = [tensor for tensor in described if tensor.name not in self.ties]
 
     def values(self, wanted: Sequence[Outgoing]) -> Generator[Any, None, None]:
         for tensor in wanted:
             yield self._values[tensor.name]
+
+
+def _await_gpus(values: Iterable[Any]) -> None:
+    """Workers copy on their own CUDA stream, which does not wait for the caller's."""
+    for device in {value.device for value in values if is_torch_tensor(value) and value.is_cuda}:
+        sys.modules["torch"].cuda.current_stream(device).synchronize()
 
 
 def _ties_among(tensors: Mapping[str, Any]) -> dict[str, str]:
@@ -143,23 +156,28 @@ def describe(url: str, name: Any, value: Any) -> Outgoing:
     return Outgoing(name, dtype, tuple(value.shape))
 
 
-def chunks_of(tensor: Outgoing, value: Any) -> Chunks:
+def chunks_of(tensor: Outgoing, value: Any) -> Iterator[Chunk]:
     """The value's bytes in C order. Float4 takes a byte for each element."""
     if not tensor.nbytes:
         return
     if tensor.dtype is FLOAT4 and is_torch_tensor(value):
         pairs = value.view(sys.modules["torch"].uint8)
-        for chunk, _ in chunks_of(Outgoing("", BY_NAME["uint8"], tuple(pairs.shape)), pairs):
-            yield unpack_nibbles(chunk).data, False
+        for chunk in chunks_of(Outgoing("", BY_NAME["uint8"], tuple(pairs.shape)), pairs):
+            yield Chunk(2 * chunk.size, partial(_unpacked, chunk))
         return
-    view = _host_view(tensor, value)
+    view, dtype = _host_view(tensor, value), tensor.dtype
     if isinstance(view, np.ndarray) and view.flags.c_contiguous and view.dtype.isnative:
         memory = as_bytes(view).data
         for start in range(0, len(memory), _CHUNK):
-            yield memory[start : start + _CHUNK], True
+            part = memory[start : start + _CHUNK]
+            yield Chunk(len(part), partial(memoryview, part), is_own=True)
     else:
-        for part in _slabs(view, tensor.dtype.itemsize):
-            yield as_bytes(_host_copy(part, tensor.dtype)).data, False
+        for slab in _slabs(view, dtype.itemsize):
+            yield Chunk(math.prod(slab.shape) * dtype.itemsize, partial(_host_copy, slab, dtype))
+
+
+def _unpacked(pairs: Chunk) -> memoryview:
+    return unpack_nibbles(pairs.read()).data
 
 
 def _host_view(tensor: Outgoing, value: Any) -> Any:
@@ -177,29 +195,35 @@ def _is_jax_on_one_cpu(value: Any) -> bool:
 
 def _slabs(value: Any, itemsize: int) -> Iterator[Any]:
     size = math.prod(value.shape) * itemsize
-    if size <= _CHUNK:
+    if size <= _SLAB:
         yield value
-    elif rows := _CHUNK // (size // value.shape[0]):
+    elif rows := _SLAB // (size // value.shape[0]):
         yield from (value[start : start + rows] for start in range(0, value.shape[0], rows))
     else:
         for row in range(value.shape[0]):
             yield from _slabs(value[row], itemsize)
 
 
-def _host_copy(value: Any, dtype: DType) -> Array:
+def _host_copy(value: Any, dtype: DType) -> memoryview:
     array = from_torch(value, dtype) if is_torch_tensor(value) else np.asarray(value)
-    return np.ascontiguousarray(array, array.dtype if array.dtype.isnative else dtype.numpy)
+    native = array.dtype if array.dtype.isnative else dtype.numpy
+    return as_bytes(np.ascontiguousarray(array, native)).data
 
 
-def write_chunks(
-    writer: WritableFile, chunks: Chunks, is_lasting: bool, known: int | None = None
-) -> int:
-    """Returns their CRC32C, unless that is `known`. A lasting value goes up from where it lies."""
-    checksum = known or 0
-    for chunk, is_own in chunks:
-        writer.write(chunk, borrow=is_lasting and is_own)
-        if known is None:
-            checksum = crc32c(chunk, checksum)
+def checksum_of(chunks: Iterable[Chunk]) -> int:
+    checksum = 0
+    for chunk in chunks:
+        checksum = crc32c(chunk.read(), checksum)
+    return checksum
+
+
+def write_chunks(writer: WritableFile, chunks: Iterable[Chunk], is_lasting: bool) -> int:
+    """Returns their CRC32C. A lasting value goes up from where it lies."""
+    checksum = 0
+    for chunk in chunks:
+        data = chunk.read()
+        writer.write(data, borrow=is_lasting and chunk.is_own)
+        checksum = crc32c(data, checksum)
     return checksum
 
 

@@ -1,6 +1,6 @@
 """Writing one safetensors file."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from functools import partial
 from typing import Any
@@ -8,13 +8,19 @@ from typing import Any
 import numpy as np
 
 from tffs.checkpoints.arrays.dtypes import FLOAT4
-from tffs.checkpoints.arrays.supply import Chunks, Outgoing, Supply, chunks_of, write_chunks
+from tffs.checkpoints.arrays.supply import (
+    Chunk,
+    Outgoing,
+    Supply,
+    checksum_of,
+    chunks_of,
+    write_chunks,
+)
 from tffs.checkpoints.formats.index import MAX_INDEX_BYTES
 from tffs.checkpoints.formats.safetensors.header import METADATA_KEY, build_header
 from tffs.checkpoints.names import quoted
 from tffs.core import paths
 from tffs.core.backend import Backend, WriteOptions
-from tffs.core.checksums import crc32c
 from tffs.errors import InvalidArgumentError, StatusError
 from tffs.options import MIB
 from tffs.runtime.workers import run_each
@@ -65,36 +71,35 @@ def write_file(
         raise InvalidArgumentError(
             url, "the header would pass safetensors' limit of 100 MB; save it in shards"
         )
-    checksums: dict[str, int] = {}
 
     def finish_header() -> bytes:
-        """A backend that can put the header in last asks when every checksum is known."""
         nonlocal header
-        unknown = [tensor for tensor in tensors if tensor.name not in checksums]
         threads = _CHECKSUM_THREADS if size >= _WORTH_THREADS else 1
-        found = run_each(partial(_checksum, supply), unknown, threads)
-        checksums.update(zip((tensor.name for tensor in unknown), found, strict=True))
-        header = header_with([checksums[name] for name in layout])
+        header = header_with(run_each(partial(_checksum, supply), tensors, threads))
         return header
 
-    def write_data(target: str, *, with_header: bool) -> None:
-        with backend.open_writable(target) as writer, closing(supply.values(stored)) as values:
-            if with_header:
-                writer.write(finish_header())
-            for tensor in stored:
-                chunks, known = _stored_chunks(tensor, next(values)), checksums.get(tensor.name)
-                checksums[tensor.name] = write_chunks(writer, chunks, supply.is_in_memory, known)
-
     if supply.is_in_memory:
-        write_data(url, with_header=True)
+        with backend.open_writable(url) as writer:
+            # The checksums are worked out while the data is already on its way.
+            writer.write_later(len(header), finish_header)
+            for tensor, value in zip(stored, supply.values(stored), strict=True):
+                for chunk in _stored_chunks(tensor, value):
+                    if chunk.is_own:
+                        writer.write(chunk.read(), borrow=True)
+                    else:
+                        writer.write_later(chunk.size, chunk.read)
         return header, len(header) + size
 
     # These values come only once, so the data goes to a file of its own until the header is known.
     front, body = paths.temporary_beside(url), paths.temporary_beside(url)
     try:
-        write_data(body, with_header=False)
+        with backend.open_writable(body) as writer, closing(supply.values(stored)) as values:
+            found = {
+                it.name: write_chunks(writer, _stored_chunks(it, next(values)), is_lasting=False)
+                for it in stored
+            }
         with backend.open_writable(front) as writer:
-            writer.write(finish_header())
+            writer.write(header := header_with([found[name] for name in layout]))
         backend.concatenate([backend.stat(front), backend.stat(body)], url, WriteOptions())
     finally:
         for temporary in (front, body):
@@ -103,17 +108,15 @@ def write_file(
     return header, len(header) + size
 
 
-def _stored_chunks(tensor: Outgoing, value: Any) -> Chunks:
-    for chunk, is_own in chunks_of(tensor, value):
-        if tensor.dtype is FLOAT4:
-            nibbles = np.frombuffer(chunk, np.uint8)
-            yield (nibbles[0::2] & 15 | nibbles[1::2] << 4).data, False
-        else:
-            yield chunk, is_own
+def _stored_chunks(tensor: Outgoing, value: Any) -> Iterator[Chunk]:
+    for chunk in chunks_of(tensor, value):
+        yield Chunk(chunk.size // 2, partial(_in_pairs, chunk)) if tensor.dtype is FLOAT4 else chunk
+
+
+def _in_pairs(chunk: Chunk) -> memoryview:
+    nibbles = np.frombuffer(chunk.read(), np.uint8)
+    return (nibbles[0::2] & 15 | nibbles[1::2] << 4).data
 
 
 def _checksum(supply: Supply, tensor: Outgoing) -> int:
-    checksum = 0
-    for chunk, _ in _stored_chunks(tensor, next(supply.values([tensor]))):
-        checksum = crc32c(chunk, checksum)
-    return checksum
+    return checksum_of(_stored_chunks(tensor, next(supply.values([tensor]))))
