@@ -23,11 +23,10 @@ from tffs.checkpoints.arrays.dtypes import (
 from tffs.checkpoints.arrays.frameworks import from_torch, torch_dtype
 from tffs.checkpoints.arrays.tensor import Tensor
 from tffs.checkpoints.names import quoted
-from tffs.core.backend import Backend, WritableFile
+from tffs.core.backend import WritableFile
 from tffs.core.checksums import crc32c
 from tffs.errors import InvalidArgumentError
-from tffs.options import MIB, StorageOptions
-from tffs.storage import get_storage
+from tffs.options import MIB
 
 _CHUNK, _SLAB = 8 * MIB, 2 * MIB
 
@@ -102,10 +101,6 @@ def _ties_among(tensors: Mapping[str, Any]) -> dict[str, str]:
     return ties
 
 
-def backend_for(url: str, supply: Supply, storage_options: StorageOptions) -> Backend:
-    return get_storage(storage_options, url).backend(url)
-
-
 def framework_of(value: Any) -> str | None:
     """The library whose tensor this is, if it is one."""
     if isinstance(value, np.ndarray | np.generic | Tensor):
@@ -170,7 +165,7 @@ def chunks_of(tensor: Outgoing, value: Any) -> Iterator[Chunk]:
         memory = as_bytes(view).data
         for start in range(0, len(memory), _CHUNK):
             part = memory[start : start + _CHUNK]
-            yield Chunk(len(part), partial(memoryview, part), is_own=True)
+            yield Chunk(len(part), part.toreadonly, is_own=True)
     else:
         for slab in _slabs(view, dtype.itemsize):
             yield Chunk(math.prod(slab.shape) * dtype.itemsize, partial(_host_copy, slab, dtype))

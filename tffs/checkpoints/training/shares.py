@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from tffs.checkpoints.arrays.destinations import is_dtensor, local_part
 from tffs.checkpoints.arrays.dtypes import FLOAT4, Shape
-from tffs.checkpoints.arrays.supply import InMemory, Outgoing, chunks_of, describe
+from tffs.checkpoints.arrays.supply import InMemory, Outgoing, checksum_of, chunks_of, describe
 from tffs.checkpoints.formats import rank_files
 from tffs.checkpoints.formats.boxes import require_tiling
 from tffs.checkpoints.formats.index import Malformed, Record
@@ -21,7 +21,6 @@ from tffs.checkpoints.read.dtensors import jobs_for, placement_obstacle
 from tffs.checkpoints.training.snapshot import snapshot
 from tffs.checkpoints.training.state_tree import FlatState
 from tffs.checkpoints.training.team import Team
-from tffs.core.checksums import crc32c
 from tffs.errors import InvalidArgumentError
 
 
@@ -104,10 +103,7 @@ class Share:
 
 
 def _checksum(box: Box, value: Any) -> int:
-    checksum = 0
-    for chunk, _ in chunks_of(box.whole._replace(shape=box.shape), value):
-        checksum = crc32c(chunk, checksum)
-    return checksum
+    return checksum_of(chunks_of(box.whole._replace(shape=box.shape), value))
 
 
 _Holder = tuple[int, int]
