@@ -92,10 +92,11 @@ def test_other_objects_are_reported_and_do_not_stop_the_tensors(root, torch):
         "quantized": torch.quantize_per_tensor(torch.tensor([1.0, 2.0]), 0.5, 3, torch.qint8),
     }
     with tffs.open_checkpoint(torch_save(torch, f"{root}/m.pt", state), "torch") as checkpoint:
-        assert set(checkpoint.skipped) == set(state) - {"quantized"}
+        assert set(checkpoint.skipped) == {"sparse", "meta", "arguments"}
         loaded = dict(checkpoint.stream())
         assert checkpoint.metadata["quantized.q_scale"] == 0.5
     assert loaded.pop("quantized").tolist() == [5, 7]
+    assert loaded.pop("array").tolist() == [0, 1, 2]
     assert_same_torch(loaded, model.state_dict(prefix="module."))
 
 

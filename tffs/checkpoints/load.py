@@ -10,16 +10,14 @@ from tffs.backends.posix.reader import PosixRandomAccessFile
 from tffs.checkpoints.arrays.dtypes import Array
 from tffs.checkpoints.arrays.frameworks import get_framework
 from tffs.checkpoints.checkpoint import Checkpoint
-from tffs.checkpoints.formats.index import Record, Source, Sources
-from tffs.checkpoints.formats.locator import find_index
+from tffs.checkpoints.formats.index import Record, Source
+from tffs.checkpoints.formats.locator import open_index
 from tffs.checkpoints.names import Names, as_patterns
 from tffs.checkpoints.read.jobs import Job, plain_piece
 from tffs.checkpoints.read.pieces import prepare
 from tffs.checkpoints.read.progress import ProgressArgument
 from tffs.core import paths
 from tffs.errors import AbortedError, InvalidArgumentError
-from tffs.operations.cached_reads import through_disk_cache
-from tffs.storage import get_storage
 
 _READINGS = 5
 _Result = TypeVar("_Result")
@@ -35,12 +33,7 @@ def open_checkpoint(
     """Read the index of a checkpoint in any format: a file, a prefix or a folder."""
     resolved = paths.resolve(url)
     chosen = get_framework(resolved, framework, device)
-    sources = Sources(through_disk_cache(get_storage(storage_options, resolved), resolved))
-    try:
-        return Checkpoint(find_index(sources, resolved), sources, chosen)
-    except BaseException:
-        sources.close()
-        raise
+    return Checkpoint(*open_index(url, storage_options), chosen)
 
 
 def load(

@@ -19,7 +19,7 @@ _TEXT_LOOKALIKES = {
     "<html": f"an HTML page, {_FAILED_DOWNLOAD}",
     "<?xml": f"an XML document, {_FAILED_DOWNLOAD}",
 }
-_BINARY_LOOKALIKES = {
+_BINARY_LOOKALIKES: dict[bytes | tuple[bytes, ...], str] = {
     b"\x89HDF": "an HDF5 file (Keras .h5), which tffs does not read",
     (b"lmgg", b"fmgg", b"tjgg"): "a GGML file from before GGUF, which tffs does not read",
     b"\x1f\x8b": "a gzip file; decompress it first",

@@ -67,6 +67,10 @@ def read(sources: Sources, folder: str, names: list[str]) -> Index:
     raise NotFoundError(folder, f"there is no checkpoint in this folder, which has {listed(names)}")
 
 
+def is_shard(name: str) -> bool:
+    return bool(_SHARD.fullmatch(name)) and not name.endswith(".gguf")
+
+
 def _group(names: list[str]) -> list[list[str]]:
     """The files of each checkpoint. Safetensors files are taken for parts of one by default."""
     groups: defaultdict[object, list[str]] = defaultdict(list)

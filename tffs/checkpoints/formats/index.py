@@ -49,6 +49,8 @@ class Piece:
     view: View | None = None
     decode: Callable[[memoryview], Array] | None = None
     """Turns the whole range into a flat array of elements. Raises Malformed."""
+    inflated_size: int = 0
+    """How many bytes `decode` makes of a compressed range."""
     self_checking: bool = False
     """Whether `decode` compares a checksum."""
     fixes: tuple[Callable[[Array], object], ...] = ()

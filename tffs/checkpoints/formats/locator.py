@@ -5,11 +5,10 @@ from contextlib import suppress
 
 from tffs.checkpoints.formats.detection import read_index
 from tffs.checkpoints.formats.index import Index, blame
-from tffs.checkpoints.formats.limits import require_proportionate
 from tffs.checkpoints.formats.sources import Source, Sources, first_existing
 from tffs.checkpoints.formats.table import SUFFIXES, USUAL_NAMES, module
 from tffs.core import paths
-from tffs.core.backend import MissingBucketError
+from tffs.core.backend import Backend, MissingBucketError
 from tffs.errors import (
     AbortedError,
     InvalidArgumentError,
@@ -17,7 +16,10 @@ from tffs.errors import (
     NotFoundError,
     PermissionDeniedError,
 )
+from tffs.operations.cached_reads import through_disk_cache
+from tffs.options import StorageOptions
 from tffs.runtime.signals import shielded
+from tffs.storage import get_storage
 
 _BUNDLE_COMPANION = re.compile(r"\.data-\d{5}-of-\d{5}$|\.meta$")
 _BESIDE = (".index", ".index.json")
@@ -32,13 +34,30 @@ _RARER_NAMES = (
 _REOPENINGS = 5
 
 
+def open_index(
+    url: paths.PathArgument, storage_options: StorageOptions, generation: int | str | None = None
+) -> tuple[Index, Sources]:
+    """A checkpoint's index, and its files for the caller to close."""
+    resolved, is_folder = paths.resolve(url), paths.names_folder(url)
+    storage = get_storage(storage_options, resolved)
+    backend = storage.backend(resolved)
+    if generation is not None:
+        backend, resolved = module("generations").find(backend, resolved, generation, is_folder)
+        is_folder = False
+    sources = Sources(through_disk_cache(storage, resolved, backend))
+    try:
+        return find_index(sources, resolved, is_folder=is_folder), sources
+    except BaseException:
+        sources.close()
+        raise
+
+
 @shielded  # It imports the readers, which a signal handler must not find half done.
 def find_index(sources: Sources, url: str, *, is_folder: bool = False) -> Index:
     """With `is_folder`, a file or prefix of the same name is passed over."""
     for _ in range(_REOPENINGS):
         with blame(url):
             if index := _attempt(sources, url, is_folder):
-                require_proportionate(index)
                 return index
         sources.forget()
     raise AbortedError(url, "it was replaced every time it was being opened")
@@ -48,7 +67,7 @@ def _attempt(sources: Sources, url: str, is_folder: bool) -> Index | None:
     """None if a save changed the checkpoint while it was being opened."""
     source, refusal = None, None
     try:
-        source = first_existing(sources, *_guesses(sources, url, is_folder))
+        source = first_existing(sources, *usual_urls(sources.backend, url, is_folder))
     except PermissionDeniedError as error:
         refusal = error
     if source is None:
@@ -57,7 +76,7 @@ def _attempt(sources: Sources, url: str, is_folder: bool) -> Index | None:
         except (NotFoundError, AbortedError, InvalidArgumentError, PermissionDeniedError):
             # Between a single file and shards, a save can slip past both of their probes.
             sources.forget()
-            if (source := _quietly(sources, *_guesses(sources, url, is_folder))) is None:
+            if (source := _quietly(sources, *usual_urls(sources.backend, url, is_folder))) is None:
                 raise
     try:
         return read_index(sources, source)
@@ -82,12 +101,12 @@ def _was_replaced(sources: Sources, source: Source) -> bool:
         return True
 
 
-def _guesses(sources: Sources, url: str, is_folder: bool) -> list[list[str]]:
+def usual_urls(backend: Backend, url: str, is_folder: bool) -> list[list[str]]:
     """The conventional names, which need no permission to list. Each list is one round trip."""
     if paths.basename(url) == "saved_model.pb" and not is_folder:
         url = paths.parent(url)
     within = [paths.join(url, name) for name in USUAL_NAMES]
-    if is_folder or sources.backend.is_bucket(url):
+    if is_folder or backend.is_bucket(url):
         return [within]
     name, folder = paths.basename(url), paths.parent(url)
     if (prefix := _BUNDLE_COMPANION.sub("", name)) != name:

@@ -1,7 +1,7 @@
 """numpy's .npy and .npz."""
 
-import io
-import warnings
+import re
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -21,6 +21,7 @@ from tffs.checkpoints.formats.index import (
     swap_bytes,
 )
 from tffs.checkpoints.formats.sources import Source
+from tffs.checkpoints.names import quoted
 from tffs.core import paths
 
 if TYPE_CHECKING:
@@ -28,13 +29,19 @@ if TYPE_CHECKING:
 
 _LONGEST_HEADER = 10_012  # numpy's own limit, and the fields before the text.
 _USUAL_HEADER = 1024
+# numpy's own parser evaluates the header as Python, and warns of those that Python 2 wrote.
+_DESCR = re.compile(r"""descr['"]\s*:\s*(?:[\[(]|['"]([^'"]*)['"])""")
+_TYPE_CODE = re.compile(r"[<>|=]?[biufcSUVOMm?]\d{0,9}(\[\w{1,12}\])?", re.ASCII)
+_ORDER = re.compile(r"""fortran_order['"]\s*:\s*(True|False)""")
+_SHAPE = re.compile(r"""shape['"]\s*:\s*\(((?:\s*\d{1,20}L?\s*(?:,|(?=\))))*+)\s*\)""", re.ASCII)
 
 
 class _Header(NamedTuple):
     size: int
     shape: Shape
     is_fortran: bool
-    dtype: np.dtype[Any]
+    dtype: np.dtype[Any] | None
+    """None for a structured type."""
 
 
 def read(source: Source) -> Index:
@@ -76,23 +83,28 @@ def _header_size(data: bytes) -> int:
 
 
 def _parse_header(data: bytes) -> _Header:
-    stream = io.BytesIO(data)
-    try:
-        with warnings.catch_warnings(action="ignore"):  # It remarks on headers from Python 2.
-            major, _ = np.lib.format.read_magic(stream)
-            if major not in (1, 2, 3):
-                raise ValueError(f"version {major} is unknown")
-            # Version 3 differs from 2 only in field names, and structured types are not read.
-            parse = getattr(np.lib.format, f"read_array_header_{min(major, 2)}_0")
-            shape, is_fortran, dtype = parse(stream)
-    except Exception as error:  # numpy lets through whatever Python's parser raises.
-        raise Malformed(f"its .npy header is damaged or cut short ({error!s:.200})") from None
-    return _Header(stream.tell(), shape, is_fortran, dtype)
+    size = _header_size(data)
+    text = data[:size].decode("latin-1")
+    descr, order, shape = _DESCR.search(text), _ORDER.search(text), _SHAPE.search(text)
+    is_known = data.startswith(b"\x93NUMPY") and data[6:7] in (b"\1", b"\2", b"\3")
+    if not (is_known and size <= len(data) and descr and order and shape):
+        raise Malformed("its .npy header is damaged, cut short or of an unknown version")
+    sizes, code = tuple(map(int, re.findall(r"[0-9]+", shape[1]))), descr[1]
+    if code is None:
+        return _Header(size, sizes, False, None)
+    if _TYPE_CODE.fullmatch(code):
+        with suppress(TypeError, ValueError):
+            return _Header(size, sizes, order[1] == "True", np.dtype(code))
+    raise Malformed(f"its .npy header gives the unknown type {quoted(code)}")
 
 
 def _record(name: str, header: _Header, size: int, piece: Piece) -> Record:
     stored, shape = header.dtype, header.shape
     count = count_elements(shape)
+    if stored is None:
+        return Record(
+            name, BY_NAME["variant"], shape, [piece], "its structured type is no tensor type"
+        )
     dtype = of_numpy(stored)
     if stored.hasobject:
         return Record(name, STRING, shape, [piece], "it is pickled, and tffs never runs a pickle")
@@ -103,7 +115,7 @@ def _record(name: str, header: _Header, size: int, piece: Piece) -> Record:
         )
     if dtype is None or not stored.itemsize:
         reason = f"its type {stored} is no tensor type"
-        if stored.kind == "V" and not stored.names:
+        if stored.kind == "V":
             reason += " (numpy.save drops the types of bfloat16 and float8 arrays)"
         return Record(name, BY_NAME["variant"], shape, [piece], reason)
     if dtype is STRING:

@@ -70,6 +70,12 @@ FORMATS = (
         suffixes=(".npy",),
     ),
     Format(
+        "gguf",
+        lambda it: it.start.startswith(b"GGUF"),
+        lambda it: module("gguf.reader").read(it.sources, it.source),
+        suffixes=(".gguf",),
+    ),
+    Format(
         "tensorflow",
         lambda it: it.file.size >= 48 and it.ends_with(_TABLE_MAGIC),
         lambda it: module("tensorflow.table").read(it.sources, it.source),

@@ -24,6 +24,7 @@ _MOST_DEFLATE_RATIO = 1032
 _ZIP64 = 0xFFFFFFFF
 _HAS_DESCRIPTOR, _ENCRYPTED = 8, 1
 _TORCH_ALIGNMENT = 64
+_INFLATE_STEP = 16 << 10  # It becomes 16 MiB at most.
 
 
 class _Stream(io.RawIOBase):
@@ -137,6 +138,7 @@ class Archive:
         piece = Piece(self.source, start, member.compress_size, **layout)
         if member.compress_type == zipfile.ZIP_DEFLATED:
             piece.decode, piece.self_checking = partial(_inflate, member, skip), True
+            piece.inflated_size = member.file_size
             return piece
         piece.offset, piece.size = start + skip, piece.size - skip
         if member.CRC:  # torch can be told to leave them all 0.
@@ -176,7 +178,19 @@ def inflate_start(data: bytes | memoryview, size: int) -> bytes:
 
 
 def _inflate(member: Member, skip: int, data: memoryview) -> Array:
-    plain = inflate_start(data, member.file_size + 1)
-    if len(plain) != member.file_size or crc32.iso_hdlc(plain, 0) != member.CRC:
+    """Step by step, since one call would hold the result twice."""
+    plain, reached = np.empty(member.file_size, np.uint8), 0
+    inflater = zlib.decompressobj(-zlib.MAX_WBITS)
+    for start in range(0, len(data), _INFLATE_STEP):
+        try:
+            part = inflater.decompress(data[start : start + _INFLATE_STEP])
+        except zlib.error as error:
+            raise Malformed(f"its compressed data is damaged ({error})") from None
+        if (reached := reached + len(part)) > plain.size:
+            break
+        plain.data[reached - len(part) : reached] = part
+        if inflater.eof:
+            break
+    if reached != plain.size or crc32.iso_hdlc(plain.data, 0) != member.CRC:
         raise Malformed(f"checksum mismatch in the member {quoted(member.filename)}")
-    return np.frombuffer(plain, np.uint8)[skip:]
+    return plain[skip:]

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from tffs.checkpoints.formats.index import Piece, Record, Source, blame, damaged, missing_shard
+from tffs.checkpoints.formats.limits import require_proportionate
 from tffs.core.ranges import Request
 from tffs.core.stat import Stat
 from tffs.errors import NotFoundError
@@ -26,6 +27,7 @@ def prepare(wanted: Iterable[tuple[Record, Piece]]) -> None:
                 f"it ends at byte {piece.offset + piece.size:,} but the file has only "
                 f"{sizes[piece.source]:,}, so the copy was probably cut short. Copy it again",
             )
+    require_proportionate(pairs)
     _locate_nested({piece: record for record, piece in pairs if piece.locate})
 
 

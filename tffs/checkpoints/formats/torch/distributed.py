@@ -17,7 +17,6 @@ from tffs.checkpoints.formats.index import (
 )
 from tffs.checkpoints.formats.sources import Source, Sources
 from tffs.checkpoints.formats.torch import archive
-from tffs.checkpoints.formats.torch.objects import dtype_of
 from tffs.checkpoints.formats.torch.pickles import (
     MAX_PICKLE_BYTES,
     Global,
@@ -25,6 +24,7 @@ from tffs.checkpoints.formats.torch.pickles import (
     Unpickler,
     fields_of,
 )
+from tffs.checkpoints.formats.torch.tensors import dtype_of
 from tffs.checkpoints.formats.zip_directory import Archive
 from tffs.runtime.random_access import RandomAccessFile
 
@@ -93,7 +93,7 @@ def _find_in_archive(source: Source, dtype: DType, shape: Shape, chunk: RandomAc
     if chunk.head(4) != b"PK\x03\x04":
         raise Malformed("its chunk is damaged, or not in torch.save's format")
     match list(archive.read_archive(Archive(source, chunk)).records.values()):
-        case [found] if found.dtype is dtype and found.shape == shape:
+        case [found] if found.dtype is dtype and found.shape == shape and found.pieces[0].offset:
             return found.pieces[0]
     raise Malformed("its chunk does not have the type and shape that .metadata gives")
 

@@ -4,10 +4,10 @@ from typing import Any
 
 from tffs.checkpoints.formats.index import Index, Malformed, Piece
 from tffs.checkpoints.formats.sources import Source
-from tffs.checkpoints.formats.torch.objects import Storage, TensorFinder, storage_of
+from tffs.checkpoints.formats.torch.objects import TensorFinder
 from tffs.checkpoints.formats.torch.pickles import MAX_PICKLE_BYTES, CutShort, Unpickler
+from tffs.checkpoints.formats.torch.tensors import Storage, Tensors, storage_of
 from tffs.checkpoints.names import quoted
-from tffs.core import paths
 from tffs.options import KIB
 from tffs.runtime.random_access import RandomAccessFile
 
@@ -37,9 +37,8 @@ def read(source: Source) -> Index:
         return Piece(source, offsets[storage.key], storage.nbytes, ())
 
     index = Index("torch", source.url, {})
-    stem = paths.basename(source.url).rsplit(".", 1)[0]
     # This format's storages are little-endian, whichever machine wrote them.
-    TensorFinder(index, locate, unpickler.operations, big_endian=False).find(saved, stem)
+    TensorFinder(index, source, Tensors(locate), is_checked=False).find(saved)
     return index
 
 

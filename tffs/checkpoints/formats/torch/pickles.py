@@ -5,7 +5,9 @@ memo, or crash the interpreter by hashing a deeply nested key.
 """
 
 import io
+import itertools
 import pickletools
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +15,9 @@ from tffs.checkpoints.formats.index import Malformed
 
 MAX_PICKLE_BYTES = 256 << 20
 MAX_OPERATIONS = 10_000_000
+FREE_OPERATIONS, OPERATIONS_A_BYTE = 100_000, 4
+"""A compressed pickle may do only so much for each byte that it stores. Real ones do under two."""
+_RUN = 1000
 _MOST_INT_BITS = 4096  # Python refuses to print an integer much longer.
 
 
@@ -58,11 +63,13 @@ def fields_of(value: Any) -> dict[str, Any]:
 
 
 class Unpickler:
-    """Reads pickles that follow one another in `data`."""
+    """Reads pickles that follow one another in `data`. Compressed, it took `stored` bytes."""
 
-    def __init__(self, data: bytes) -> None:
-        self._stream, self._size = io.BytesIO(data), len(data)
-        self.operations = 0
+    def __init__(self, data: bytes, stored: int | None = None) -> None:
+        self._data, self._stream, self._size = data, io.BytesIO(data), len(data)
+        allowed = FREE_OPERATIONS + OPERATIONS_A_BYTE * (len(data) if stored is None else stored)
+        self._most_operations = min(allowed, MAX_OPERATIONS)
+        self._text_left = len(data)
         self.persistent: list[Persistent] = []
 
     @property
@@ -74,12 +81,8 @@ class Unpickler:
         self._marks: list[int] = []
         self._memo: dict[int, Any] = {}
         try:
+            self._require_few_operations()
             for opcode, argument, _ in pickletools.genops(self._stream):
-                self.operations += 1
-                if self.operations > MAX_OPERATIONS:
-                    raise Malformed(
-                        f"its pickle is past the limit of {MAX_OPERATIONS:,} operations"
-                    )
                 if opcode.name in _LITERALS:
                     self._stack.append(argument)
                 else:
@@ -89,6 +92,37 @@ class Unpickler:
             if self.position >= self._size:
                 raise CutShort("its pickle is truncated") from None
             raise Malformed(f"its pickle is damaged near byte {self.position:,}") from error
+
+    def _require_few_operations(self) -> None:
+        """Count them first, which takes little time and no memory."""
+        start = self.position
+        if self._size - start <= self._most_operations:
+            return
+        run, count = _run_of_short_operations(), 0
+        while count <= self._most_operations:
+            if found := run.match(self._data, self.position):
+                self._stream.seek(found.end())
+            else:
+                operations = itertools.islice(pickletools.genops(self._stream), _RUN)
+                if any(opcode.name == "STOP" for opcode, _, _ in operations):
+                    self._stream.seek(start)
+                    return
+            count += _RUN
+        raise Malformed(
+            f"its pickle is past the limit of {self._most_operations:,} operations for its size"
+        )
+
+    def _reduce(self, maker: Any, args: Any) -> Any:
+        """torch's usual protocol spells bytes as a call."""
+        match maker, args:
+            case Global("_codecs.encode"), (str(text), "latin1"):
+                self._text_left -= len(text)
+                if self._text_left < 0:
+                    raise Malformed("its pickle copies the same text too many times over")
+                return text.encode("latin-1")
+            case Global("builtins.bytes"), ():
+                return b""
+        return _call(maker, args)
 
     def _execute(self, name: str, argument: Any) -> None:
         stack = self._stack
@@ -106,7 +140,7 @@ class Unpickler:
                 stack.append(tuple(self._pop(0 if name == "EMPTY_TUPLE" else int(name[-1]))))
             case "REDUCE" | "NEWOBJ" | "NEWOBJ_EX":
                 maker, args, *_ = self._pop(3 if name == "NEWOBJ_EX" else 2)
-                stack.append(_call(maker, args))
+                stack.append(self._reduce(maker, args))
             case "LONG" | "LONG1" | "LONG4" | "INT":
                 is_short = argument.bit_length() <= _MOST_INT_BITS
                 stack.append(argument if is_short else Instance(Global("builtins.int")))
@@ -177,6 +211,19 @@ _LITERALS = {
     *("UNICODE", "BINUNICODE", "SHORT_BINUNICODE", "BINUNICODE8"),
     *("BINBYTES", "SHORT_BINBYTES", "BINBYTES8", "BYTEARRAY8"),
 }
+
+
+def _run_of_short_operations() -> re.Pattern[bytes]:
+    by_size: dict[int, bytes] = {}
+    for opcode in pickletools.opcodes:
+        if (size := opcode.arg.n if opcode.arg else 0) >= 0 and opcode.name != "STOP":
+            by_size[size] = by_size.get(size, b"") + re.escape(opcode.code.encode("latin-1"))
+    fixed = [b"[%b].{%d}" % (codes, size) for size, codes in sorted(by_size.items())]
+    # Text, bytes and integers, after a length of one byte or of four.
+    short = b"|".join(b"\\x%02x.{%d}" % (size, size) for size in range(256))
+    long = b"|".join(b"\\x%02x\\0\\0\\0.{%d}" % (size, size) for size in range(256))
+    choices = [*fixed, rb"[\x8cCU\x8a](?:%b)" % short, rb"[XBT](?:%b)" % long]
+    return re.compile(b"(?>%b){%d}" % (b"|".join(choices), _RUN), re.DOTALL)
 
 
 def _global(module: Any, name: Any) -> Global:
