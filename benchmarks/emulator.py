@@ -1,9 +1,6 @@
 """The emulator's own speed and memory, each measured on a server in its own process.
 
-    python -m benchmarks.emulator [--stand PATH] [SCENARIO ...]
-
-With --stand, downloads are also timed on that server, which is run as `python PATH ROOT`, prints
-its URL and serves ROOT's folders as buckets.
+    python -m benchmarks.emulator [SCENARIO ...]
 """
 
 import argparse
@@ -27,8 +24,6 @@ from typing import Any
 import psutil
 from fastcrc import crc32
 from tffs_emulator import Emulator
-
-from benchmarks.harness import STAND
 
 MIB = 1 << 20
 BUCKET = "bucket"
@@ -162,18 +157,17 @@ def startup(_: argparse.Namespace) -> None:
     print(f"Emulator(), likewise: {median_ms(times[:1])} at first, then {median_ms(times[1:])}")
 
 
-def download(options: argparse.Namespace) -> None:
+def download(_: argparse.Namespace) -> None:
     count = 64
     size = count * len(BLOCK)
     with contextlib.ExitStack() as stack:
         servers = {"emulator": stack.enter_context(emulator())}
         servers["emulator"].upload("large", [BLOCK] * count)
-        if options.stand:
-            root = stack.enter_context(tempfile.TemporaryDirectory())
-            Path(root, BUCKET).mkdir()
-            with Path(root, BUCKET, "large").open("wb") as file:
-                file.writelines([BLOCK] * count)
-            servers["stand"] = stack.enter_context(serve(options.stand, root))
+        root = stack.enter_context(tempfile.TemporaryDirectory())
+        Path(root, BUCKET).mkdir()
+        with Path(root, BUCKET, "large").open("wb") as file:
+            file.writelines([BLOCK] * count)
+        servers["stand"] = stack.enter_context(serve("-m", "benchmarks.stand", root))
         expected = functools.reduce(lambda crc, _: crc32.iscsi(BLOCK, crc), range(count), 0)
         assert all(server.download("large", 0, size) == expected for server in servers.values())
         ways: dict[str, Callable[[Server], object]] = {
@@ -185,7 +179,7 @@ def download(options: argparse.Namespace) -> None:
             rounds = [{name: timed(read, s) for name, s in servers.items()} for _ in range(7)]
             rates = {n: size / statistics.median(r[n] for r in rounds) / 1e6 for n in servers}
             line = ", ".join(f"{name} {rate:.0f} MB/s" for name, rate in rates.items())
-            ratio = f" ({rates['emulator'] / rates['stand']:.2f}x)" if options.stand else ""
+            ratio = f" ({rates['emulator'] / rates['stand']:.2f}x)"
             print(f"1 GiB, {way}: {line}{ratio}")
 
 
@@ -311,11 +305,6 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("scenarios", nargs="*", metavar="SCENARIO", help=", ".join(by_name))
-    parser.add_argument(
-        "--stand",
-        default=STAND.exists() and str(STAND),
-        help="the server to compare downloads with",
-    )
     options = parser.parse_args()
     if unknown := set(options.scenarios) - set(by_name):
         parser.error(f"no scenario {min(unknown)!r}; choose from {', '.join(by_name)}")

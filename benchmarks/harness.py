@@ -7,12 +7,14 @@ work inside `with clock:`, and then checks the result. What it returns is kept a
 import importlib
 import json
 import os
+import ssl
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 import urllib.request
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -21,7 +23,6 @@ from pathlib import Path
 from typing import Any
 
 REPOSITORY = Path(__file__).resolve().parents[1]
-STAND = REPOSITORY.parent / "shared" / "tools" / "stand.py"
 MIB = 1 << 20
 RUNS = int(os.environ.get("BENCH_RUNS", "5"))
 
@@ -65,7 +66,8 @@ def by_library(work: Contender, *libraries: str) -> dict[str, Contender]:
 
 @contextmanager
 def _serving(*command: object) -> Iterator[str]:
-    with subprocess.Popen([sys.executable, *map(str, command)], stdout=subprocess.PIPE) as server:
+    arguments = [sys.executable, *map(str, command)]
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE, cwd=REPOSITORY) as server:
         try:
             assert server.stdout
             yield server.stdout.readline().decode().split()[-1]
@@ -87,14 +89,30 @@ def emulator(profile: str, *flags: object) -> Iterator[str]:
 
 @contextmanager
 def reading_server(root: Path, profile: str, certificate: Path | None = None) -> Iterator[str]:
-    """Serves the folders in `root` as buckets: the stand if it is at hand, else the emulator."""
-    if STAND.exists():
-        command = [STAND, root, *(["--tls", certificate] if certificate else [])]
-    else:
-        tls = ["https", "--cert-location", certificate] if certificate else ["http"]
-        command = ["-m", "tffs_emulator", "--port", 0, "--data", root, "--scheme", *tls]
-    with _serving(*command, "--profile", profile) as url:
+    """The stand, with the folders in `root` as buckets. It takes uploads too, and keeps none."""
+    tls = ["--tls", certificate] if certificate else []
+    with _serving("-m", "benchmarks.stand", root, "--profile", profile, *tls) as url:
         yield url
+
+
+@contextmanager
+def trusting_server(root: Path, profile: str) -> Iterator[tuple[str, dict[str, str]]]:
+    """The stand over TLS, and the variables that make every client trust it."""
+    import trustme
+
+    authority, own, trusted = trustme.CA(), root / "server.pem", root / "authority.pem"
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(own)
+    authority.cert_pem.write_to_path(trusted)
+    names = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
+    with reading_server(root, profile, own) as url:
+        yield url, dict.fromkeys(names, str(trusted))
+
+
+def served(url: str) -> Counter[str]:
+    """The "requests" and "bytes" that the stand has carried since it was last asked."""
+    context = ssl.create_default_context(cafile=os.environ.get("SSL_CERT_FILE"))
+    with urllib.request.urlopen(f"{url}/_stats", context=context) as reply:
+        return Counter(json.load(reply))
 
 
 def _memory(field: str) -> int:
@@ -158,6 +176,8 @@ def compare(
     """Alternate the contenders, and print and return the median run of each."""
     variables = {**(client_environment(server) if server else {}), **(environment or {})}
     results: dict[str, list[Result]] = {name: [] for name in contenders}
+    if runs > 1:  # The first run pays for the server's checksums and a cold page cache.
+        run_once(next(iter(contenders.values())), variables, **arguments)
     for _ in range(runs):
         for name, contender in contenders.items():
             results[name].append(run_once(contender, variables, **arguments))

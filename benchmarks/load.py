@@ -1,20 +1,30 @@
 """Loading a 1 GB bfloat16 safetensors model over each kind of network, beside the peers.
 
-python -m benchmarks.load [cloud] [stragglers] [loopback] [tls] [busy]
+python -m benchmarks.load [cloud] [wide] [far] [stragglers] [loopback] [tls] [busy]
 """
 
 import json
 import os
-import sys
-import tempfile
 import threading
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness import MIB, Clock, compare, endpoint_options, reading_server, verdict
+from benchmarks.harness import (
+    MIB,
+    Clock,
+    Contender,
+    compare,
+    endpoint_options,
+    reading_server,
+    run_rows,
+    served,
+    trusting_server,
+    verdict,
+)
 
 KEY = "model.safetensors"
 URL = f"gs://bucket/{KEY}"
@@ -64,14 +74,44 @@ def _beside(busy: bool) -> Iterator[None]:
     running[0] = False
 
 
-def with_tffs(clock: Clock, checksum: int, busy: bool = False) -> None:
+def with_tffs(clock: Clock, checksum: int, busy: bool = False) -> dict[str, float]:
     import numpy as np
 
     import tffs
 
+    served(server := os.environ["STORAGE_EMULATOR_HOST"])
     with _beside(busy), clock:
         tensors = tffs.load(URL)
     assert _checksum(it.view(np.uint16) for it in tensors.values()) == checksum
+    carried, size = served(server), sum(it.nbytes for it in tensors.values())
+    return {"requests": carried["requests"], "fetched": round(carried["bytes"] / size, 3)}
+
+
+def with_bare_threads(clock: Clock, checksum: int, streams: int, part_mib: int) -> None:
+    """The least that a Python loader can do, told the best width and part size beforehand."""
+    from concurrent.futures import ThreadPoolExecutor
+    from http.client import HTTPConnection
+
+    import numpy as np
+    from fastcrc import crc32
+
+    host, own = os.environ["STORAGE_EMULATOR_HOST"].removeprefix("http://"), threading.local()
+
+    def fetch(start: int) -> int:
+        part = content[start : start + part_mib * MIB].data
+        if not hasattr(own, "connection"):
+            own.connection = HTTPConnection(host)
+        span = f"bytes={start}-{start + len(part) - 1}"
+        own.connection.request("GET", f"/bucket/{KEY}", headers={"Range": span})
+        own.connection.getresponse().readinto(part)
+        return crc32.iscsi(part)
+
+    with clock:
+        (first := HTTPConnection(host)).request("HEAD", f"/bucket/{KEY}")
+        content = np.empty(int(first.getresponse().headers["Content-Length"]), np.uint8)
+        with ThreadPoolExecutor(streams) as pool:
+            list(pool.map(fetch, range(0, len(content), part_mib * MIB)))
+    assert _checksum(_tensors_in(content)) == checksum
 
 
 def with_runai(clock: Clock, checksum: int) -> None:
@@ -122,47 +162,62 @@ def with_gcsfs(clock: Clock, checksum: int) -> None:
     assert _checksum(_tensors_in(content)) == checksum
 
 
-def _make_certificate(folder: Path) -> tuple[Path, dict[str, str]]:
-    import trustme
-
-    authority, served, trusted = trustme.CA(), folder / "server.pem", folder / "authority.pem"
-    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(served)
-    authority.cert_pem.write_to_path(trusted)
-    names = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
-    return served, dict.fromkeys(names, str(trusted))
+def prepare(scratch: Path) -> int:
+    """Put the model where a stand on `scratch` serves it as URL. Returns its checksum."""
+    (scratch / "bucket").mkdir()
+    checksum = write_model(scratch / "bucket" / KEY)
+    os.sync()
+    return checksum
 
 
-def main(rows: list[str]) -> None:
-    everyone = {"tffs": with_tffs, "Run:ai": with_runai, "Run:ai tuned": with_runai_tuned}
-    targets = {
-        "cloud": {"Run:ai": 0.5, "Run:ai tuned": 0.9},
-        "stragglers": {"Run:ai tuned": 0.6},
-        "loopback": {"Run:ai": 0.9},
-    }
-    with tempfile.TemporaryDirectory() as scratch:
-        root = Path(scratch, "root")
-        (root / "bucket").mkdir(parents=True)
-        checksum = write_model(root / "bucket" / KEY)
-        os.sync()
-        for profile in (row for row in rows if row in targets):
-            peers = {name: everyone[name] for name in ("tffs", *targets[profile])}
-            if profile == "cloud":
-                peers |= {"obstore tuned": with_obstore_tuned, "gcsfs": with_gcsfs}
-            with reading_server(root, profile) as url:
-                found = compare(profile, peers, url, checksum=checksum)
-            for peer, limit in targets[profile].items():
-                verdict(f"tffs / {peer}", found["tffs"].seconds / found[peer].seconds, limit)
-        certificate, trust = _make_certificate(Path(scratch))
-        for row in (row for row in rows if row in ("tls", "busy")):
-            title = "cloud with TLS" + ", beside a busy Python thread" * (row == "busy")
-            peers = {"tffs": with_tffs, "obstore tuned": with_obstore_tuned}
-            with reading_server(root, "cloud", certificate) as url:
-                arguments = {"checksum": checksum, "busy": row == "busy"}
-                found = compare(title, peers, url, environment=trust, **arguments)
-            if row == "tls":
-                ratio = found["tffs"].seconds / found["obstore tuned"].seconds
-                verdict("tffs / obstore tuned", ratio, 1.0)
+def race(scratch: Path, profile: str, peers: dict[str, Contender], limit: float) -> None:
+    """The target is against the first of `peers`."""
+    checksum, first = prepare(scratch), next(iter(peers))
+    with reading_server(scratch, profile) as url:
+        found = compare(profile, {"tffs": with_tffs} | peers, url, checksum=checksum)
+    verdict(f"tffs / {first}", found["tffs"].seconds / found[first].seconds, limit)
+    if profile != "stragglers":
+        verdict("bytes fetched / bytes wanted", found["tffs"].extra["fetched"], 1.02)
+
+
+def _tuned(streams: int, part_mib: int) -> dict[str, Contender]:
+    bare = partial(with_bare_threads, streams=streams, part_mib=part_mib)
+    return {"bare threads": bare, "Run:ai tuned": with_runai_tuned}
+
+
+def cloud(scratch: Path) -> None:
+    others = {"Run:ai": with_runai, "obstore tuned": with_obstore_tuned, "gcsfs": with_gcsfs}
+    race(scratch, "cloud", _tuned(32, 16) | others, 1.1)
+
+
+def wide(scratch: Path) -> None:
+    race(scratch, "wide", _tuned(160, 2), 1.25)
+
+
+def far(scratch: Path) -> None:
+    race(scratch, "far", _tuned(128, 8), 1.5)
+
+
+def stragglers(scratch: Path) -> None:
+    race(scratch, "stragglers", {"Run:ai tuned": with_runai_tuned}, 0.6)
+
+
+def loopback(scratch: Path) -> None:
+    race(scratch, "loopback", {"Run:ai": with_runai}, 0.9)
+
+
+def tls(scratch: Path, busy: bool = False) -> None:
+    checksum, peers = prepare(scratch), {"tffs": with_tffs, "obstore tuned": with_obstore_tuned}
+    title = "cloud with TLS" + (", beside a busy Python thread" if busy else "")
+    with trusting_server(scratch, "cloud") as (url, trust):
+        found = compare(title, peers, url, environment=trust, checksum=checksum, busy=busy)
+    verdict("tffs / obstore tuned", found["tffs"].seconds / found["obstore tuned"].seconds, 1)
+    verdict("bytes fetched / bytes wanted", found["tffs"].extra["fetched"], 1.02)
+
+
+def busy(scratch: Path) -> None:
+    tls(scratch, busy=True)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or ["cloud", "stragglers", "loopback", "tls", "busy"])
+    run_rows(cloud, wide, far, stragglers, loopback, tls, busy)

@@ -1,0 +1,49 @@
+import argparse
+import socket
+import ssl
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from tffs_emulator.profiles import PROFILES
+
+from benchmarks.stand.objects import Objects
+from benchmarks.stand.routes import Routes
+from benchmarks.stand.wire import Exchange, Link
+
+
+def serve(sock: socket.socket, tls: ssl.SSLContext | None, link: Link, routes: Routes) -> None:
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    with suppress(OSError, EOFError), tls.wrap_socket(sock, True) if tls else sock as client:
+        incoming = client.makefile("rb")
+        while True:
+            call = Exchange(client, incoming, link)
+            if call.path == "/_stats":
+                call.reply_json(link.counts)
+                link.counts.clear()
+            else:
+                link.counts["requests"] += 1
+                time.sleep(link.profile.latency)
+                routes.answer(call)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("root", type=Path)
+    parser.add_argument("--profile", choices=PROFILES, default="loopback")
+    parser.add_argument("--tls", type=Path)
+    arguments = parser.parse_args()
+    tls = None
+    if arguments.tls:
+        tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        tls.load_cert_chain(arguments.tls)
+    listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
+    url = f"{'https' if tls else 'http'}://127.0.0.1:{listener.getsockname()[1]}"
+    shared = tls, Link(PROFILES[arguments.profile]), Routes(Objects(arguments.root), url)
+    print(url, flush=True)
+    while True:
+        threading.Thread(target=serve, args=(listener.accept()[0], *shared), daemon=True).start()
+
+
+main()

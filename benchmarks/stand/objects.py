@@ -1,0 +1,86 @@
+"""The files that the stand serves, and the descriptions of what was uploaded to it."""
+
+import itertools
+import mmap
+from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tffs.core import checksums
+
+Resource = dict[str, Any]
+
+
+class Content(NamedTuple):
+    checksum: int | None
+    size: int
+
+
+def measure(pieces: Iterable[memoryview]) -> Content:
+    checksum = size = 0
+    for piece in pieces:
+        checksum, size = checksums.crc32c(piece, checksum), size + len(piece)
+    return Content(checksum, size)
+
+
+def join(contents: list[Content]) -> Content:
+    return Content(checksums.joined(contents), sum(it.size for it in contents))
+
+
+def content_of(resource: Resource) -> Content:
+    return Content(checksums.decode(resource["crc32c"]), int(resource["size"]))
+
+
+def _resource(bucket: str, name: str, content: Content, generation: int) -> Resource:
+    times = dict.fromkeys(("timeCreated", "updated"), "2026-01-01T00:00:00.000Z")
+    return times | {
+        "kind": "storage#object",
+        "bucket": bucket,
+        "name": name,
+        "generation": str(generation),
+        "metageneration": "1",
+        "size": str(content.size),
+        "crc32c": checksums.encode(content.checksum or 0),
+    }
+
+
+@cache
+def _measure_file(path: Path, size: int, _modified: int) -> Content:
+    if not size:
+        return Content(0, 0)
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
+        return Content(checksums.crc32c(mapped), size)
+
+
+class Objects:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.uploaded: dict[tuple[str, str], Resource] = {}
+        self._generations = itertools.count(1)
+
+    def find(self, bucket: str, name: str) -> Resource | None:
+        path = self.root / bucket / name
+        if name.endswith("/") or ".." in path.parts or not path.is_file():
+            return self.uploaded.get((bucket, name))
+        stat = path.stat()
+        content = _measure_file(path, stat.st_size, stat.st_mtime_ns)
+        return _resource(bucket, name, content, stat.st_mtime_ns // 1000)
+
+    def add(self, bucket: str, name: str, content: Content, given: Resource) -> Resource:
+        resource = given | _resource(bucket, name, content, next(self._generations))
+        self.uploaded[bucket, name] = resource
+        return resource
+
+    def listing(self, bucket: str, prefix: str, delimiter: str | None) -> Resource:
+        top = self.root / bucket
+        files = (top / prefix.rpartition("/")[0]).rglob("*")
+        names = {str(path.relative_to(top)) for path in files if path.is_file()}
+        names |= {name for owner, name in list(self.uploaded) if owner == bucket}
+        items, folders = [], {}
+        for name in sorted(name for name in names if name.startswith(prefix)):
+            if delimiter and (end := name.find(delimiter, len(prefix)) + 1):
+                folders[name[:end]] = None
+            elif found := self.find(bucket, name):
+                items.append(found)
+        return {"kind": "storage#objects", "items": items, "prefixes": list(folders)}
