@@ -52,5 +52,6 @@ def test_go(emulator, run, tmp_path):
     offline = {"GO111MODULE": "off", "GOPATH": str(DEBIAN_GO_LIBRARIES), "CGO_ENABLED": "0"}
     build = ["go", "build", "-o", tmp_path / "client", PROGRAMS / "client.go"]
     subprocess.run(build, env=os.environ | offline, check=True)
-    run(tmp_path / "client", emulator.url)
+    # Older releases of the client take the variable only without a scheme.
+    run(tmp_path / "client", emulator.url, STORAGE_EMULATOR_HOST=emulator.url.partition("//")[2])
     assert_finished(emulator, b"go")
