@@ -7,6 +7,21 @@ Quirk = Literal[
     "no_size_when_empty",
     "keep_compose_sources",
     "slow_operations",
+    "ignore_ranges",
+    "ignore_conditions",
+    "ignore_generations",
+    "ignore_offsets",
+    "ignore_checksums",
+    "ignore_metadata",
+    "always_inflate",
+    "bare_downloads",
+    "hash_of_range",
+    "normalize_names",
+    "late_clock",
+    "stale_listings",
+    "early_conditions",
+    "forget_sessions",
+    "component_limit",
 ]
 QUIRKS: tuple[Quirk, ...] = get_args(Quirk)
 

@@ -11,6 +11,7 @@ from tffs_emulator.store.sessions import Session
 from tffs_emulator.values import Json, expect, parse_bool, parse_int
 
 _MAX_COMPOSE_SOURCES = 32
+_OLD_COMPONENT_LIMIT = 1024
 _MIB = 1 << 20
 _DEFAULT_REWRITE_STEP = 1024 * _MIB
 _NEVER_COPIED = (
@@ -103,6 +104,9 @@ async def compose_object(request: Request) -> Reply:
     conditions = Conditions(asked.generation, asked.metageneration)
     objects = request.store.objects
     sources = [_find_component(request, *source) for source in wanted]
+    count = sum(source.resource.get("componentCount", 1) for source in sources)
+    if count > _OLD_COMPONENT_LIMIT and request.has_quirk("component_limit"):
+        raise invalid(f"An object can have {_OLD_COMPONENT_LIMIT} components at most.")
     target = Target(request.bucket, request.name, fields, conditions)
     return object_reply(request, objects.compose(sources, target, consume=consume))
 
@@ -121,6 +125,8 @@ def _find_component(
     request: Request, name: str, generation: int | None, conditions: Conditions
 ) -> StoredObject:
     objects = request.store.objects
+    if request.has_quirk("ignore_generations"):
+        generation = None
     # A failed condition wins over a generation that is gone.
     if found := objects.find(request.bucket, name, generation) or objects.find(
         request.bucket, name

@@ -5,9 +5,12 @@ import re
 from datetime import datetime
 from email.utils import format_datetime
 
+from fastcrc import crc32
+
 from tffs_emulator.api.gzip_streams import inflate
 from tffs_emulator.api.messages import OCTETS, Reply, Request, Slice, Stream
 from tffs_emulator.errors import ApiError
+from tffs_emulator.store.checksums import encode_crc
 from tffs_emulator.store.conditions import condition_not_met, not_modified
 from tffs_emulator.store.objects import StoredObject
 from tffs_emulator.store.rules import HEADER_FIELDS
@@ -41,6 +44,9 @@ def serve(request: Request, stored: StoredObject, headers: dict[str, str]) -> Re
         return Reply(200, headers, Slice(stored.content, 0, size))
     if not request.is_xml:
         del headers["x-goog-hash"]
+    if request.has_quirk("hash_of_range"):
+        chunks = request.store.blobs.chunks(stored.content, wanted.start, wanted.stop)
+        headers["x-goog-hash"] = hash_header(encode_crc(crc32.iscsi(b"".join(chunks))), None)
     headers["Content-Range"] = f"bytes {wanted.start}-{wanted.stop - 1}/{size}"
     return Reply(206, headers, Slice(stored.content, wanted.start, wanted.stop))
 

@@ -15,6 +15,8 @@ _METADATA_PREFIX = "x-goog-meta-"
 
 
 def header_claims(request: Request) -> list[Claim]:
+    if request.has_quirk("ignore_checksums"):
+        return []
     pairs = [entry.strip().partition("=") for entry in request.header("X-Goog-Hash").split(",")]
     claims = [claim(name, value) for name, _, value in pairs if name in ("crc32c", "md5")]
     if md5 := request.is_xml and request.header("Content-MD5"):
@@ -22,7 +24,9 @@ def header_claims(request: Request) -> list[Claim]:
     return claims
 
 
-def resource_claims(resource: Json) -> list[Claim]:
+def resource_claims(request: Request, resource: Json) -> list[Claim]:
+    if request.has_quirk("ignore_checksums"):
+        return []
     keys = {"crc32c": "crc32c", "md5Hash": "md5"}
     return [claim(name, resource[key]) for key, name in keys.items() if resource.get(key)]
 

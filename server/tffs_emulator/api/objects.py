@@ -1,5 +1,6 @@
 """The JSON API's calls on the metadata of objects."""
 
+from datetime import UTC, datetime, timedelta
 from urllib.parse import quote
 
 from tffs_emulator.api import downloads
@@ -13,6 +14,8 @@ from tffs_emulator.store.pages import PAGE_SIZE, Mark, Page, Selection, list_pag
 from tffs_emulator.store.retention import HOLD_RELEASED, policy_expiry
 from tffs_emulator.store.rules import has_uniform_access
 from tffs_emulator.values import Json, format_time
+
+_STALENESS = timedelta(minutes=1)
 
 
 def describe_object(resource: Json, bucket: Json, origin: str, *, full: bool = False) -> Json:
@@ -118,7 +121,11 @@ def next_page(request: Request, selection: Selection, after: Mark, limit: int) -
     request.store.buckets.get(request.bucket)
     if request.fault("empty_page"):
         return Page(next=after)
-    return list_page(request.store.database, selection, after, limit)
+    page = list_page(request.store.database, selection, after, limit)
+    if request.has_quirk("stale_listings"):
+        seen_until = format_time(datetime.now(UTC) - _STALENESS)
+        page.items[:] = [item for item in page.items if item["timeCreated"] < seen_until]
+    return page
 
 
 def _describe_listed(request: Request, resource: Json) -> Json:

@@ -19,6 +19,7 @@ from tffs_emulator.api.xml_objects import header_target, written_headers
 from tffs_emulator.errors import ApiError, invalid, quoted
 from tffs_emulator.store.blobs import Content, Data, size_of
 from tffs_emulator.store.checksums import Claim, combine_crcs, encode_digest, verify
+from tffs_emulator.store.conditions import UNCONDITIONAL
 from tffs_emulator.store.objects import StoredObject, Target
 from tffs_emulator.store.rules import check_object_size, new_object_fields
 from tffs_emulator.store.sessions import Session
@@ -48,7 +49,9 @@ async def start_upload(request: Request) -> Reply:
     total = parse_int(request.headers.get("X-Upload-Content-Length"), "X-Upload-Content-Length")
     check_object_size(total or 0)
     path = f"/upload/storage/v1/b/{request.bucket}/o"
-    return Reply(200, _open_session(request, target, total, intake.resource_claims(resource), path))
+    return Reply(
+        200, _open_session(request, target, total, intake.resource_claims(request, resource), path)
+    )
 
 
 async def start_xml_upload(request: Request) -> Reply:
@@ -64,6 +67,8 @@ def _open_session(
     request: Request, target: Target, total: int | None, claims: list[Claim], path: str
 ) -> dict[str, str]:
     request.store.objects.check_target(target)
+    if request.has_quirk("early_conditions"):
+        target = dataclasses.replace(target, conditions=UNCONDITIONAL)
     session = request.store.sessions.start(_KIND, target, total=total, claims=claims, crc=0)
     query = urlencode(request.query | {"upload_id": session.id})
     return {"Location": f"{request.origin}{path}?{query}", "X-GUploader-UploadID": session.id}
@@ -128,7 +133,8 @@ async def upload_chunk(request: Request) -> Reply:
 
 def _session(request: Request) -> Session:
     session = request.store.sessions.find(_KIND, request.query["upload_id"])
-    if not session or session.target.bucket != request.bucket:
+    is_forgotten = session and "result" in session.state and request.has_quirk("forget_sessions")
+    if not session or session.target.bucket != request.bucket or is_forgotten:
         raise ApiError(404, "No such upload session.")
     request.record.name = session.target.name
     if "refusal" in session.state:

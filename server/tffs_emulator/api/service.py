@@ -7,6 +7,7 @@ from cachetools import TTLCache
 
 from tffs_emulator.api import internal
 from tffs_emulator.api.batch import run_batch
+from tffs_emulator.api.distortions import distort_reply, distort_request
 from tffs_emulator.api.fields import parse_selector
 from tffs_emulator.api.gzip_streams import inflate_body
 from tffs_emulator.api.messages import Reply, Request, json_reply
@@ -53,10 +54,11 @@ class Service:
         try:
             request.parse_target()
             request.record.query = without_secrets(request.query)
+            distort_request(request)
             route = resolve(request)
             if in_batch and (request.is_xml or route.call not in _BATCHABLE):
                 raise invalid("A batch cannot hold uploads, downloads or other batches.")
-            return await self._run(request, route)
+            return distort_reply(request, await self._run(request, route))
         except ApiError as error:
             return error_reply(request, error)
 

@@ -1,5 +1,7 @@
 """The JSON API's uploads that take one request."""
 
+import unicodedata
+
 from tffs_emulator.api import intake
 from tffs_emulator.api.acls import object_acl
 from tffs_emulator.api.messages import MAX_DOCUMENT_BYTES, OCTETS, Reply, Request
@@ -25,7 +27,12 @@ def upload_target(request: Request, resource: Json, content_type: str) -> Target
         if key in request.query:
             given[key] = request.query[key]
     given |= object_acl(request, given, request.query.get("predefinedAcl"))
-    return Target(request.bucket, request.name, new_object_fields(given), request.conditions())
+    if request.has_quirk("ignore_metadata"):
+        given["metadata"] = None
+    name = request.name
+    if request.has_quirk("normalize_names"):
+        name = unicodedata.normalize("NFC", name)
+    return Target(request.bucket, name, new_object_fields(given), request.conditions())
 
 
 async def upload_media(request: Request) -> Reply:
@@ -48,12 +55,12 @@ async def upload_multipart(request: Request) -> Reply:
     if headers is None:
         raise invalid("A multipart upload needs a metadata part and a data part.")
     target = upload_target(request, resource, headers.get("Content-Type", ""))
-    claims = intake.header_claims(request) + intake.resource_claims(resource)
+    claims = intake.header_claims(request) + intake.resource_claims(request, resource)
     with request.store.blobs.draft(intake.new_md5(request, claims)) as draft:
         data = await intake.receive(intake.over_network(request, reader.data()), draft)
         if await reader.next_part() is not None:
             trailer = parse_json(await reader.read(MAX_DOCUMENT_BYTES))
-            claims += intake.resource_claims({"crc32c": trailer.get("crc32c")})
+            claims += intake.resource_claims(request, {"crc32c": trailer.get("crc32c")})
             if await reader.next_part() is not None:
                 raise invalid("A multipart upload has at most three parts.")
         verify(claims, data.crc, data.md5)
