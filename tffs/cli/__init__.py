@@ -8,7 +8,17 @@ from typing import Any
 
 import click
 
-from tffs.cli import buckets, cache, checkpoints, contents, copies, deletions, listings, sync
+from tffs.cli import (
+    buckets,
+    cache,
+    checkpoints,
+    contents,
+    copies,
+    deletions,
+    doctor,
+    listings,
+    sync,
+)
 from tffs.cli.output import printable
 
 
@@ -54,7 +64,7 @@ def _logging(verbose: bool) -> Iterator[None]:
     commands=[
         *(listings.ls, listings.stat, listings.du, contents.cat, contents.tail),
         *(copies.cp, copies.mv, sync.rsync, deletions.rm, deletions.restore, deletions.gc),
-        *(buckets.mb, buckets.rb, cache.fetch, cache.cache),
+        *(buckets.mb, buckets.rb, cache.fetch, cache.cache, doctor.doctor),
         *(checkpoints.inspect, checkpoints.verify, checkpoints.convert),
     ],
     context_settings={"help_option_names": ["-h", "--help"]},

@@ -1,0 +1,256 @@
+"""`tffs doctor`: on sound buckets of every kind, on broken servers, and when it is stopped."""
+
+import json
+import logging
+import re
+import shlex
+import signal
+import subprocess
+
+import pytest
+import requests
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric import rsa
+from tffs_emulator import Fault
+
+from tests.commands.support import COMMAND, run
+from tests.faults.servers import serving
+from tests.support import calls, eventually, noise
+from tffs.operations.doctor import examination
+from tffs.operations.doctor.checks import CHECKS
+from tffs.options import Options
+
+SMALL = ("--max-size", "300KiB")
+WRITES = ("upload", "start_upload", "upload_chunk", "compose", "rewrite", "move", "restore")
+VERSIONED = {"versioning": {"enabled": True}}
+HIERARCHICAL = {"hierarchicalNamespace": {"enabled": True}}
+RETAINED = {"retentionPolicy": {"retentionPeriod": 3600}}
+NAMES = {assumption.name for assumption, _ in CHECKS}
+
+
+def examine(url="gs://bucket/prefix", *, status=0):
+    return json.loads(run("doctor", url, "--json", *SMALL, status=status).stdout)
+
+
+def named(report, status):
+    return {check["name"] for check in report["checks"] if check["status"] == status}
+
+
+def versions(gcs, bucket="bucket"):
+    gcs.quirks, gcs.role, gcs.denied = (), "admin", ()
+    page = requests.get(f"{gcs.url}/storage/v1/b/{bucket}/o?versions=true").json()
+    return [item["name"] for item in page.get("items", [])]
+
+
+def test_a_sound_bucket_passes_and_only_a_fresh_folder_is_touched(gcs):
+    own = gcs.put("bucket", "prefix/own", b"mine")
+    shown = run("doctor", "gs://bucket/prefix/", *SMALL)
+    for fact in ("anonymous", "flat, in US-CENTRAL1", "objects.delete", " ms", "MB/s", "width of"):
+        assert fact in shown.stdout
+    assert "0 failed, 0 untested" in shown.stdout and not shown.stderr
+    assert versions(gcs) == ["prefix/own"] and gcs.stat("bucket", "prefix/own") == own
+    changed = calls(gcs, *WRITES, "delete", "patch")
+    folders = {re.match(r"prefix/tffs-doctor-\w+/", request.name)[0] for request in changed}
+    assert len(folders) == 1
+
+
+@pytest.mark.parametrize(
+    ("settings", "fact", "extra"),
+    [
+        (VERSIONED, ("versioning", True), {"versions"}),
+        (HIERARCHICAL, ("layout", "hierarchical"), {"real-folders", "folder-renames"}),
+        ({"encryption": {"defaultKmsKeyName": "key"}}, ("kms_key", True), set()),
+        ({"storageClass": "ARCHIVE"}, ("storage_class", "ARCHIVE"), set()),
+    ],
+)
+def test_each_kind_of_bucket_is_named_and_left_empty(gcs, settings, fact, extra):
+    gcs.create_bucket("other", **settings)
+    gcs.quirks = ["no_size_when_empty", "slow_operations"]
+    report = examine("gs://other/new/folder")
+    assert report["passed"] and report["bucket"][fact[0]] == fact[1]
+    assert named(report, "pass") & {"versions", "real-folders", "folder-renames"} == extra
+    assert versions(gcs, "other") == gcs.folders("other") == []
+
+
+def test_the_write_limit_and_lost_replies_raise_no_false_alarm(gcs):
+    gcs.strict_limits = True
+    gcs.inject(Fault("lost_reply", name="*/trial", call="upload"))
+    for name in ("create-only", "delete-conditions", "move", "rewrite", "compose-in-place"):
+        gcs.inject(Fault("lost_reply", name=f"*/{name}-*", call=(*WRITES, "delete"), skip=1))
+    gcs.inject(Fault("short_ack", name="*/session-*", times=2))
+    gcs.inject(Fault("status", times=None, probability=0.02))
+    assert examine()["passed"] and versions(gcs) == []
+
+
+BROKEN_BY_QUIRK = {
+    "hide_missing": {"missing-objects"},
+    "ignore_ranges": {"ranges", "ranges-past-the-end", "gzip-encoding"},
+    "ignore_conditions": {
+        *("create-only", "write-conditions", "delete-conditions", "metadata-updates"),
+        *("session-conditions", "compose-conditions", "rewrite", "move"),
+    },
+    "ignore_generations": {
+        "pinned-reads",
+        "delete-conditions",
+        "compose-conditions",
+        "rewrite",
+        "soft-delete",
+    },
+    "bare_downloads": {"download-headers", "gzip-encoding", "transfer"},
+    "ignore_checksums": {"upload-checksums", "session-checksums"},
+    "ignore_metadata": {"custom-metadata", "metadata-updates"},
+    "stale_listings": {"fresh-listings", "listing-pages", "listing-offsets", "soft-delete"},
+    "ignore_offsets": {"listing-offsets"},
+    "always_inflate": {"gzip-encoding"},
+    "hash_of_range": {"range-checksums"},
+    "normalize_names": {"unusual-names"},
+    "late_clock": {"server-clock"},
+    "early_conditions": {"session-conditions"},
+    "forget_sessions": {"finished-sessions"},
+    "component_limit": {"many-components"},
+    "keep_compose_sources": {"compose-deletes-sources"},
+}
+BROKEN_BY_FAULT = {
+    "empty-objects": {"kind": "status", "status": 400, "call": "download"},
+    "replies-under-way": {"kind": "corrupt", "call": "download", "after": 1000},
+    "quick-rewrites": {"kind": "status", "status": 409, "call": "upload", "skip": 1},
+    "resumable-uploads": {"kind": "status", "status": 400, "call": "upload_chunk", "skip": 2},
+    "compose": {"kind": "status", "status": 400, "call": "compose"},
+    "compose-in-place": {"kind": "corrupt", "call": "upload"},
+    "versions": {"kind": "status", "status": 404, "call": "download"},
+    "real-folders": {"kind": "status", "status": 501, "call": "folder"},
+    "folder-renames": {"kind": "status", "status": 400, "call": "folder"},
+}
+
+
+def test_every_assumption_has_a_way_to_break():
+    assert set().union(*BROKEN_BY_QUIRK.values(), BROKEN_BY_FAULT) >= NAMES
+
+
+# Those that break one assumption each are told apart in a single run.
+SHARP = tuple(list(BROKEN_BY_QUIRK)[8:])
+
+
+@pytest.mark.parametrize("quirks", [*zip(list(BROKEN_BY_QUIRK)[:8]), SHARP], ids="+".join)
+def test_a_broken_assumption_is_named_with_advice(gcs, quirks):
+    gcs.quirks = quirks
+    report = examine(status=1)
+    assert named(report, "fail") == set().union(*map(BROKEN_BY_QUIRK.get, quirks))
+    assert all(it["detail"] and it["advice"] for it in report["checks"] if it["status"] == "fail")
+    assert not report["passed"] and versions(gcs) == []
+
+
+@pytest.mark.parametrize(
+    ("settings", "absent"),
+    [(VERSIONED, {"real-folders", "folder-renames"}), (HIERARCHICAL, {"versions"})],
+)
+def test_a_call_that_goes_wrong_is_named(gcs, settings, absent):
+    gcs.create_bucket("other", **settings)
+    for name, fault in BROKEN_BY_FAULT.items():
+        gcs.inject(Fault(name=f"*/{name}-{'[0-9a-f]' * 8}/*", **fault))
+    shown = run("doctor", "gs://other", *SMALL, status=1).stdout
+    assert set(re.findall(r"^FAIL +(\S+)", shown, re.M)) == BROKEN_BY_FAULT.keys() - absent
+    assert "Advice: " in shown and versions(gcs, "other") == gcs.folders("other") == []
+
+
+@pytest.mark.parametrize(
+    ("settings", "role", "cause"),
+    [
+        (RETAINED, "admin", "retention policy"),
+        ({"defaultEventBasedHold": True}, "admin", "default hold"),
+        (RETAINED, "objectUser", "retention"),
+        ({}, "objectViewer", "storage.objects.delete"),
+        ({"storageClass": "RAPID"}, "admin", "zonal"),
+    ],
+)
+def test_where_nothing_could_be_deleted_it_warns_and_only_reads(gcs, settings, role, cause):
+    gcs.create_bucket("other", **settings)
+    gcs.put("other", "prefix/own", noise(5000))
+    gcs.role = role
+    report = examine("gs://other/prefix", status=3)
+    assert cause in report["warnings"][0] and not calls(gcs, *WRITES)
+    assert report["read"]["size"] == 5000 and report["write"] is None
+    assert {"ranges", "download-headers"} <= named(report, "pass")
+    assert {"transfer", "compose"} <= named(report, "untested")
+    assert report["permissions"]["storage.objects.create"] == (role != "objectViewer")
+
+
+def test_a_lock_that_cannot_be_seen_costs_one_empty_object_after_a_warning(gcs):
+    gcs.create_bucket("other", **RETAINED)
+    gcs.role = "objectUser"
+    first, last = run("doctor", "gs://other", status=1).stderr.splitlines()
+    (left,) = gcs.names("other")
+    assert "one empty object will stay" in first and f"could not delete gs://other/{left}" in last
+    assert gcs.get("other", left) == b""
+
+
+def test_without_the_permission_to_list_it_still_cleans_up(gcs):
+    gcs.create_bucket("other", **VERSIONED)
+    gcs.role, gcs.denied = "objectUser", ["storage.objects.list"]
+    report = examine("gs://other", status=3)
+    assert named(report, "untested") == {"fresh-listings", "listing-pages", "listing-offsets"}
+    assert report["permissions"]["storage.objects.list"] is False and versions(gcs, "other") == []
+
+
+def test_a_silent_server_is_given_up_on_and_the_advice_cleans_up(gcs, monkeypatch):
+    monkeypatch.setattr(examination, "_CHECKS_END", 2)
+    monkeypatch.setattr(examination, "_SWEEP_SECONDS", 0.5)
+    gcs.inject(Fault("stall", call="download", name="*/ranges-[0-9a-f]*", times=None))
+    gcs.inject(Fault("status", call="delete", name="*/ranges-[0-9a-f]*", times=None))
+    report = examine(status=1)
+    assert "ranges" in named(report, "untested") and named(report, "fail") == {"clean-up"}
+    assert gcs.names("bucket")
+    gcs.clear_faults()
+    run(*shlex.split(re.search("`tffs (.*)`", report["checks"][-1]["advice"])[1]))
+    assert gcs.names("bucket") == []
+
+
+@pytest.mark.parametrize(
+    ("stop", "during"),
+    [(signal.SIGINT, "upload"), (signal.SIGTERM, "compose"), (signal.SIGINT, "move")],
+)
+def test_it_cleans_up_when_it_is_stopped(gcs, stop, during):
+    gcs.create_bucket("other", **VERSIONED)
+    gcs.profile = "cloud"
+    with subprocess.Popen(
+        [*COMMAND, "doctor", "gs://other", *SMALL],
+        stderr=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        eventually(lambda: len(calls(gcs, during)) >= 2)
+        process.send_signal(stop)
+        assert process.communicate()[1] == b""
+    assert process.returncode == 130 and versions(gcs, "other") == []
+
+
+def test_the_caller_is_named_and_no_secret_is_told(gcs, monkeypatch, caplog):
+    caplog.set_level(logging.DEBUG, "tffs")
+    gcs.token, gcs.quirks = "ya29.access-secret", ["forget_sessions"]
+    form = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8
+    pem = rsa.generate_private_key(65537, 2048).private_bytes(*form, serialization.NoEncryption())
+    with serving(lambda request: request.reply(200, {"access_token": gcs.token})) as issuer:
+        key = {"type": "service_account", "client_email": "robot@project.invalid"}
+        key |= {"private_key": pem.decode(), "token_uri": issuer.url}
+        # The variable that points the command at an emulator also makes it anonymous.
+        options = Options(endpoint_url=gcs.url, token=key)
+        monkeypatch.setattr("tffs.cli.doctor.read_options", lambda _: options)
+        shown = run("doctor", "gs://bucket", "--json", *SMALL, status=1)
+    caller = json.loads(shown.stdout)["caller"]
+    assert (caller["kind"], caller["account"]) == ("service account key", "robot@project.invalid")
+    told = shown.output + caplog.text
+    assert gcs.token not in told and pem.decode().split()[3] not in told
+    assert not re.search(r"upload_id=\w", told)
+
+
+def test_a_missing_bucket_and_a_stranger_are_named(gcs):
+    (access,) = examine("gs://absent/prefix", status=1)["checks"]
+    assert "'absent' does not exist" in access["detail"]
+    gcs.token = "secret"
+    (access,) = examine(status=1)["checks"]
+    assert "HTTP 401" in access["detail"]
+
+
+def test_bad_arguments_are_refused(gcs, tmp_path):
+    assert "gs://bucket/prefix" in run("doctor", tmp_path, status=1).stderr
+    assert "1KiB to 4GiB" in run("doctor", "gs://bucket", "--max-size", "0", status=2).stderr
+    assert not gcs.requests and not list(tmp_path.iterdir())
