@@ -1,24 +1,18 @@
-"""Fill a language model from a folder in a bucket, without a local copy. Needs transformers.
+"""Load a language model from a folder in a bucket, without a local copy. Needs transformers.
 
-python examples/checkpoint_transformers.py gs://bucket/distilgpt2
+python examples/checkpoint_transformers.py gs://bucket/distilgpt2 ["A prompt to continue"]
 """
 
-import json
 import sys
 
-import transformers
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
-import tffs
-
-
-def load_model(folder: str) -> transformers.PreTrainedModel:
-    with tffs.open(f"{folder}/config.json", "rb") as file:
-        config = transformers.AutoConfig.for_model(**json.load(file))
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    with tffs.open_checkpoint(folder) as checkpoint:
-        checkpoint.load_into(model, progress=True)
-    return model.eval()
-
+from tffs.integrations.transformers import from_pretrained
 
 if __name__ == "__main__":
-    print(f"{load_model(sys.argv[1]).num_parameters():,} parameters")
+    model = from_pretrained(AutoModelForCausalLM, sys.argv[1])
+    print(f"{model.num_parameters():,} parameters")
+    for prompt in sys.argv[2:]:
+        tokenizer = from_pretrained(AutoTokenizer, sys.argv[1])
+        tokens = model.generate(**tokenizer(prompt, return_tensors="pt"), max_new_tokens=20)
+        print(tokenizer.decode(tokens[0]))

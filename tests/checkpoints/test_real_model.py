@@ -10,13 +10,14 @@ import tffs
 from tests.checkpoints.helpers import PROJECT, assert_same
 
 pytestmark = pytest.mark.heavy
+NAMES = ("config.json", "generation_config.json", "tokenizer.json", "model.safetensors")
 
 
 @pytest.fixture(scope="module")
 def published():
     from huggingface_hub import hf_hub_download
 
-    for name in ("config.json", "model.safetensors"):
+    for name in NAMES:
         path = hf_hub_download("distilbert/distilgpt2", name)
     return Path(path)
 
@@ -80,9 +81,21 @@ def test_transformers_loads_the_shards_that_we_save(published, tmp_path):
     shutil.rmtree(tmp_path / "m")
 
 
-def test_the_transformers_example(gcs, published, monkeypatch, capsys):
-    for path in (published, published.with_name("config.json")):
-        upload(gcs, path, f"gpt/{path.name}")
-    monkeypatch.setattr("sys.argv", ["example", "gs://bucket/gpt"])
-    runpy.run_path(PROJECT / "examples/checkpoint_transformers.py", run_name="__main__")
-    assert capsys.readouterr().out == "81,912,576 parameters\n"
+def test_the_transformers_example_answers_as_transformers_does(gcs, published, monkeypatch, capsys):
+    import torch
+    import transformers
+
+    from tffs.integrations.transformers import from_pretrained
+
+    for name in NAMES:
+        upload(gcs, published.with_name(name), f"gpt/{name}")
+    prompt, auto = "The capital of France is", transformers.AutoModelForCausalLM
+    monkeypatch.setattr("sys.argv", ["example", "gs://bucket/gpt", prompt])
+    model = runpy.run_path(PROJECT / "examples/checkpoint_transformers.py", {}, "__main__")["model"]
+    reference = auto.from_pretrained(published.parent)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(published.parent)
+    inputs = tokenizer(prompt, return_tensors="pt")
+    answer = tokenizer.decode(reference.generate(**inputs, max_new_tokens=20)[0])
+    assert capsys.readouterr().out == f"81,912,576 parameters\n{answer}\n"
+    for loaded in (model, from_pretrained(auto, published.parent)):  # Its files there are links.
+        torch.testing.assert_close(loaded(**inputs).logits, reference(**inputs).logits)

@@ -1,0 +1,361 @@
+"""`from_pretrained` and `save_pretrained`, beside transformers' own on a local folder."""
+
+import gc
+import json
+import os
+import shutil
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from tffs_emulator import Fault
+
+import tffs
+from tests.checkpoints.helpers import copy_tree, files_in, flip, get, put, remove
+from tests.support import calls, downloaded
+from tffs import errors
+from tffs.integrations.transformers import from_pretrained, save_pretrained
+
+pytestmark = pytest.mark.heavy
+torch, hf = pytest.importorskip("torch"), pytest.importorskip("transformers")
+
+from tests.integrations.architectures import (  # noqa: E402
+    ARCHITECTURES,
+    assert_same_model,
+    build,
+    outputs_of,
+)
+
+URL, CAUSAL = "gs://bucket/model", hf.AutoModelForCausalLM
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    """Where `tffs.fetch` would put files."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def local(tmp_path):
+    return tmp_path / "local"
+
+
+@pytest.fixture
+def publish(gcs, local):
+    """Save with transformers, and copy that to the bucket."""
+
+    def publish(*objects, **options):
+        for each in objects:
+            each.save_pretrained(local, **options)
+        copy_tree(local, URL)
+
+    return publish
+
+
+def make_tokenizer():
+    import tokenizers
+
+    words = {word: number for number, word in enumerate(["?", "a", "b", "<image>"])}
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "?"))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return hf.PreTrainedTokenizerFast(tokenizer_object=core, unk_token="?")
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_each_architecture_loads_and_saves_as_transformers_does(publish, local, cache, name):
+    auto, model = build(name)
+    publish(model, max_shard_size="40KB")
+    loaded = from_pretrained(auto, URL)
+    assert_same_model(loaded, auto.from_pretrained(local))
+    assert loaded.name_or_path == loaded.config.name_or_path == URL
+
+    save_pretrained(loaded, "gs://bucket/again", max_shard_size="40KB")
+    ours, theirs = tffs.load("gs://bucket/again", "torch"), tffs.load(local, "torch")
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+    assert len(files_in("gs://bucket/again")) == len(os.listdir(local))
+    half = {"dtype": torch.float16 if name == "t5" else torch.bfloat16}  # T5 keeps some in float32.
+    expected = type(model).from_pretrained(local, **half)
+    assert_same_model(from_pretrained(type(model), "gs://bucket/again", **half), expected)
+    assert not cache.exists()
+
+
+@pytest.mark.parametrize("cls", [CAUSAL, hf.LlamaForCausalLM])
+@pytest.mark.parametrize(
+    "kwargs",
+    [
+        {"dtype": "auto", "device_map": "auto"},
+        {"torch_dtype": "float64", "attn_implementation": "eager"},
+        {"use_cache": False, "num_hidden_layers": 1, "trust_remote_code": True},
+        {"generation_config": hf.GenerationConfig(min_length=3), "revision": "main"},
+    ],
+    ids=lambda kwargs: "-".join(kwargs),
+)
+def test_arguments_mean_what_they_do_to_transformers(publish, local, cls, kwargs):
+    model = build("llama")[1].bfloat16()
+    model.generation_config.repetition_penalty = 1.5
+    publish(model)
+    assert_same_model(from_pretrained(cls, URL, **kwargs), cls.from_pretrained(local, **kwargs))
+
+
+def test_a_new_head_a_given_config_and_the_loading_info(publish, local):
+    publish(build("bert")[1])
+    cls, results = hf.AutoModelForSequenceClassification, []
+    config = from_pretrained(hf.AutoConfig, URL, num_labels=5)
+    for load in (lambda **it: from_pretrained(cls, URL, config=config, **it),
+                 lambda **it: cls.from_pretrained(local, num_labels=5, **it)):  # fmt: skip
+        torch.manual_seed(0)
+        results.append(load(output_loading_info=True))
+    assert_same_model(results[0][0], results[1][0])
+    assert results[0][1] == results[1][1] and "classifier.bias" in results[0][1]["missing_keys"]
+
+
+def test_an_old_folder_with_pickled_weights_and_no_dtype(publish, local):
+    model = build("gpt2")[1].half()
+    settings = model.config.to_dict() | {"dtype": None, "do_sample": True, "top_k": 7}
+    local.mkdir()
+    (local / "config.json").write_text(json.dumps(settings))
+    torch.save(model.state_dict(), local / "pytorch_model.bin")
+    publish()
+    assert_same_model(from_pretrained(CAUSAL, URL), CAUSAL.from_pretrained(local))
+    with pytest.raises(errors.NotFoundError, match=r"none of 'model\.safetensors'.*pytorch_model"):
+        from_pretrained(CAUSAL, URL, use_safetensors=True)
+
+
+def test_variants_and_subfolders_stay_apart(root):
+    first, second = build("llama")[1], build("llama", seed=1)[1]
+    save_pretrained(first, f"{root}/sub", max_shard_size="40KB")
+    save_pretrained(second, f"{root}/sub/", variant="ema", max_shard_size="40KB")
+    assert outputs_of(from_pretrained(CAUSAL, root, subfolder="sub")) == outputs_of(first)
+    assert outputs_of(from_pretrained(CAUSAL, f"{root}/sub", variant="ema")) == outputs_of(second)
+
+
+def test_transformers_reads_what_we_save(local):
+    model = build("mixtral")[1]
+    for shard_size in ("40KB", "1GB", "30KB"):
+        save_pretrained(model, local, max_shard_size=shard_size)
+        assert outputs_of(CAUSAL.from_pretrained(local)) == outputs_of(model)
+    index = json.loads((local / "model.safetensors.index.json").read_text())
+    assert {it.name for it in local.glob("*.safetensors")} == set(index["weight_map"].values())
+
+
+def test_weights_are_fetched_once_and_never_touch_the_disk(gcs, tmp_path, monkeypatch):
+    import psutil
+
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch := tmp_path / "scratch"))
+    scratch.mkdir()
+    model, written = build("qwen2", vocab_size=100_000)[1], []
+    remove_tree = shutil.rmtree
+
+    def measure(path, *args, **kwargs):
+        written.extend(it.stat().st_size for it in Path(path).rglob("*"))
+        remove_tree(path, *args, **kwargs)
+
+    monkeypatch.setattr("shutil.rmtree", measure)
+    save_pretrained(model, URL)
+    size = len(get(f"{URL}/model.safetensors"))
+    before = downloaded(gcs)
+    loaded = from_pretrained(CAUSAL, URL, dtype=torch.bfloat16)
+    assert size < 13e6 and downloaded(gcs) - before < 1.02 * size
+    assert loaded.lm_head.weight is loaded.model.embed_tokens.weight
+    assert 0 < sum(written) < 10_000 and not os.listdir(scratch)
+    assert not [it for it in psutil.Process().memory_maps() if str(tmp_path) in it.path]
+
+
+def test_weights_bound_for_a_device_are_paced(publish, local):
+    publish(build("qwen3_moe")[1])
+    expected = CAUSAL.from_pretrained(local).state_dict()
+    found = from_pretrained(CAUSAL, URL, device_map="cpu:0").state_dict()
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+def test_a_quantized_checkpoint(publish, local, cache):
+    from safetensors.torch import save_file
+
+    model = build("llama", intermediate_size=64)[1]
+    state = model.state_dict()
+    for name in [name for name in state if name.endswith("proj.weight")]:
+        state[name] = (state[name] * 100).to(torch.float8_e4m3fn)
+        state[f"{name}_scale_inv"] = torch.rand([size // 16 for size in state[name].shape]) / 50
+    model.config.quantization_config = {"quant_method": "fp8", "weight_block_size": [16, 16]}
+    model.config.save_pretrained(local)
+    save_file(state, local / "model.safetensors", {"format": "pt"})
+    publish()
+    assert_same_model(from_pretrained(CAUSAL, URL), CAUSAL.from_pretrained(local))
+    assert not cache.exists()
+
+
+def test_remote_code_and_disk_offload_go_through_the_disk_cache(
+    publish, local, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(hf.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    model = build("llama")[1]
+    model.config.auto_map = {"AutoModelForCausalLM": "mine.Mine"}
+    local.mkdir()
+    (local / "mine.py").write_text(
+        "from transformers import LlamaForCausalLM\nclass Mine(LlamaForCausalLM): pass"
+    )
+    publish(model)
+    mine = from_pretrained(CAUSAL, URL, trust_remote_code=True)
+    assert type(mine).__name__ == "Mine" and mine.name_or_path == URL
+    offloaded = from_pretrained(CAUSAL, URL, device_map={"model": "cpu", "lm_head": "disk"})
+    assert type(offloaded) is hf.LlamaForCausalLM
+    assert outputs_of(mine) == outputs_of(offloaded) == outputs_of(model)
+
+
+def test_tokenizers_processors_and_configs(gcs, root):
+    tokenizer = make_tokenizer()
+    templates = {"default": "{{ 'plain' }}", "tools": "{{ 'with tools' }}"}
+    images = hf.CLIPImageProcessorPil(crop_size=16, size=16)
+    processor = hf.LlavaProcessor(images, tokenizer, patch_size=8, chat_template=templates)
+    model = build("llava")[1]
+    model.generation_config.max_length = 33
+    for each in (model, processor):
+        save_pretrained(each, root)
+    put(f"{root}/checkpoint-1/tokenizer.json", b"never read")
+    gcs.clear_requests()
+    loaded = from_pretrained(hf.AutoProcessor, root)
+    assert loaded.chat_template == templates and loaded.image_processor.crop_size["height"] == 16
+    for cls in (hf.AutoTokenizer, hf.PreTrainedTokenizerFast):
+        words = from_pretrained(cls, root, padding_side="left")
+        assert words("b a c")["input_ids"] == [2, 1, 0]
+        assert (words.padding_side, words.name_or_path) == ("left", root)
+    assert from_pretrained(hf.GenerationConfig, root).max_length == 33
+    assert from_pretrained(hf.LlavaConfig, root).image_token_index == 99
+    assert not [it for it in calls(gcs, "download") if "safetensors" in it.name or "-1" in it.name]
+
+
+def test_a_tokenizers_files_last_as_long_as_it_does(gcs, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch := tmp_path / "scratch"))
+    scratch.mkdir()
+    save_pretrained(make_tokenizer(), URL)
+    tokenizer = from_pretrained(hf.AutoTokenizer, URL)
+    assert list(scratch.glob("*/tokenizer.json"))
+    del tokenizer
+    gc.collect()
+    assert not os.listdir(scratch)
+
+
+def test_peft_adapters_by_every_door(publish, local):
+    peft = pytest.importorskip("peft")
+    publish(build("llama")[1])
+    lora = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, modules_to_save=["norm"])
+    tuned = peft.get_peft_model(from_pretrained(CAUSAL, URL), lora).eval()
+    save_pretrained(tuned, adapter := "gs://bucket/adapter")
+    expected = outputs_of(tuned)
+    assert expected != outputs_of(base := from_pretrained(CAUSAL, URL))
+    assert from_pretrained(peft.PeftConfig, adapter).base_model_name_or_path == URL
+    assert outputs_of(from_pretrained(peft.PeftModel, adapter, base)) == expected
+    assert outputs_of(from_pretrained(peft.AutoPeftModelForCausalLM, adapter)) == expected
+    inside = from_pretrained(CAUSAL, adapter)
+    assert outputs_of(inside) == expected
+    with pytest.raises(errors.InvalidArgumentError, match="give the base model"):
+        from_pretrained(peft.PeftModel, adapter)
+
+    for place in (URL, local):  # The adapter beside its base.
+        save_pretrained(inside, place)
+    half = {"dtype": torch.bfloat16, "adapter_name": "mine"}
+    assert_same_model(from_pretrained(CAUSAL, URL, **half), CAUSAL.from_pretrained(local, **half))
+
+
+def test_an_adapter_keeps_the_embeddings_of_a_grown_vocabulary(publish):
+    peft = pytest.importorskip("peft")
+    publish(build("llama")[1])
+    base = from_pretrained(CAUSAL, URL)
+    base.resize_token_embeddings(104)
+    save_pretrained(peft.get_peft_model(base, peft.LoraConfig()), "gs://bucket/adapter")
+    assert "base_model.model.model.embed_tokens.weight" in tffs.load("gs://bucket/adapter")
+
+
+def test_faults_are_named(gcs, publish):
+    publish(build("mixtral", vocab_size=5000)[1], max_shard_size="700KB")
+    with pytest.raises(errors.NotFoundError, match="bucket/nothing"):
+        from_pretrained(CAUSAL, "gs://bucket/nothing")
+    with pytest.raises(errors.NotFoundError, match="bucket 'nobucket' does not exist"):
+        from_pretrained(hf.AutoTokenizer, "gs://nobucket/model")
+    with pytest.raises(errors.InvalidArgumentError, match="give its folder"):
+        from_pretrained(CAUSAL, f"{URL}/config.json")
+    with pytest.raises(errors.InvalidArgumentError, match="and then the URL"):
+        from_pretrained(URL, CAUSAL)
+    with pytest.raises(errors.InvalidArgumentError, match="no model for its MixtralConfig"):
+        from_pretrained(hf.AutoModelForImageClassification, URL)
+    with pytest.raises(errors.InvalidArgumentError, match="push_to_hub"):
+        save_pretrained(make_tokenizer(), URL, push_to_hub=True)
+    shard = min(name for name in files_in(URL) if "-of-" in name)
+    gcs.inject(Fault("corrupt", call="download", name=f"*{shard}", after=200_000, times=None))
+    with pytest.raises(errors.DataLossError, match=shard):
+        from_pretrained(hf.AutoModel, URL)  # The damage is in the head, which it does not take.
+    remove(f"{URL}/{shard}")
+    with pytest.raises(errors.NotFoundError, match="shard is missing"):
+        from_pretrained(CAUSAL, URL)
+    remove(f"{URL}/config.json")
+    with pytest.raises(errors.NotFoundError, match=r"config\.json"):
+        from_pretrained(CAUSAL, URL, variant="none")
+
+
+def test_damage_among_fused_weights_is_not_called_a_failed_conversion(root):
+    save_pretrained(build("mixtral", intermediate_size=2000)[1], root)
+    flip(f"{root}/model.safetensors", 1_000_000)
+    with pytest.raises(errors.DataLossError, match="experts"):
+        from_pretrained(CAUSAL, root)
+
+
+def two_models():
+    """They differ in config as well, in a way that a mix of the two would not reveal by failing."""
+    return build("llama")[1], build("llama", seed=1, rms_norm_eps=0.5)[1]
+
+
+@pytest.mark.parametrize("sizes", [("1GB", "60KB"), ("60KB", "1GB")])
+def test_a_save_that_stops_at_any_step_leaves_the_old_model_or_the_new(gcs, sizes):
+    old, new = two_models()
+    wanted, seen = [outputs_of(old), outputs_of(new)], []
+    changes = ("upload", "start_upload", "move", "rewrite", "copy", "delete")
+    for allowed in range(100):
+        save_pretrained(old, URL, max_shard_size=sizes[0])
+        gcs.inject(Fault("status", status=403, call=changes, skip=allowed, times=None))
+        try:
+            save_pretrained(new, URL, max_shard_size=sizes[1])
+            break
+        except errors.PermissionDeniedError:
+            pass
+        finally:
+            gcs.clear_faults()
+        seen.append(wanted.index(outputs_of(from_pretrained(CAUSAL, URL))))
+        weights = tffs.load(URL, "torch")
+        assert any(all(map(torch.equal, map(weights.get, it), it.values()))
+                   for it in (old.state_dict(), new.state_dict()))  # fmt: skip
+        if "config.json" in files_in(URL):  # Other readers find no model, or a whole one.
+            assert outputs_of(CAUSAL.from_pretrained(tffs.fetch(URL))) in wanted
+        elif seen.count(1) == 2:
+            device_map = {"model": "cpu", "lm_head": "disk"}
+            assert outputs_of(from_pretrained(CAUSAL, URL, device_map=device_map)) == wanted[1]
+    assert seen == sorted(seen) and set(seen) == {0, 1}
+    assert outputs_of(from_pretrained(CAUSAL, URL)) == wanted[1]
+
+
+def test_readers_among_rival_savers_see_whole_models(root):
+    models = two_models()
+    wanted = [outputs_of(model) for model in models]
+    save_pretrained(models[0], root)
+
+    def save_often(model, shard_size):
+        for _ in range(4):
+            save_pretrained(model, root, max_shard_size=shard_size)
+
+    with ThreadPoolExecutor() as pool:
+        savers = [pool.submit(save_often, *it) for it in zip(models, ("1GB", "60KB"), strict=True)]
+        while not all(saver.done() for saver in savers):
+            assert outputs_of(from_pretrained(CAUSAL, root)) in wanted
+        assert [saver.result() for saver in savers] == [None, None]
+    assert outputs_of(from_pretrained(CAUSAL, root)) in wanted
+    assert len(files_in(root)) in (3, 5) and not [it for it in files_in(root) if "tffs" in it]
+
+
+def test_what_a_killed_save_staged_is_deleted_a_day_later(local):
+    local.mkdir()
+    for name in ("old", "new"):
+        (local / f"{name}.json.tffs-0123456789ab").write_text("{}")
+    os.utime(local / "old.json.tffs-0123456789ab", (0, 0))
+    save_pretrained(hf.GenerationConfig(), local)
+    assert sorted(os.listdir(local)) == ["generation_config.json", "new.json.tffs-0123456789ab"]

@@ -1,0 +1,54 @@
+"""What the files in a model's folder are called."""
+
+import re
+
+CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+
+_WEIGHTS = re.compile(
+    r"(?P<stem>(?:\w+_)?model)(?P<variant>\.[\w.-]+?)?(?P<shard>(-[0-9a-f]{12})?-\d{5,}-of-\d{5,})?"
+    r"\.(?P<format>safetensors|bin)(?:\.index(?P<index_variant>\.[\w.-]+)?\.json)?"
+)
+_BULK = re.compile(
+    r".*\.(safetensors|bin|pt|pth|ckpt|gguf|h5|msgpack|onnx|onnx_data|ot|tflite|distcp|nemo"
+    r"|arrow|parquet|jsonl|csv|log|zip|tar|png|jpg|gif|mp4|wav|pdf|md)|events\.out\..*|\..*"
+)
+_PART_FOLDER = re.compile(r"tokenizer|chat_template|processor|language_model|speaker_embeddings")
+
+
+def with_variant(name: str, variant: str | None) -> str:
+    stem, _, suffix = name.rpartition(".")
+    return f"{stem}.{variant}.{suffix}" if variant else name
+
+
+def weight_choices(variant: str | None, use_safetensors: bool | None) -> list[str]:
+    """The files that transformers looks for, in its order."""
+    singles = {True: ["model.safetensors"], False: ["pytorch_model.bin"]}
+    wanted = singles[True] + singles[False] if use_safetensors is None else singles[use_safetensors]
+    return [with_variant(name + end, variant) for name in wanted for end in ("", ".index.json")]
+
+
+def family(name: str) -> tuple[str, str, str] | None:
+    """The same for a file of weights, and for the shards and index that could stand for it."""
+    if not (found := _WEIGHTS.fullmatch(name)):
+        return None
+    return found["stem"], found["variant"] or found["index_variant"] or "", found["format"]
+
+
+def is_shard(name: str) -> bool:
+    return bool((found := _WEIGHTS.fullmatch(name)) and found["shard"])
+
+
+def unique_shard(name: str, save_id: str) -> str:
+    """A shard's name within one save, so that an old index never leads to a new shard."""
+    return re.sub(r"(?=-\d{5,}-of-\d{5,}\.\w+$)", f"-{save_id}", name)
+
+
+def may_be_needed(name: str) -> bool:
+    """Whether a tokenizer or a processor might read this file. Their files have many names."""
+    return not (_BULK.fullmatch(name) or family(name))
+
+
+def is_part_folder(name: str) -> bool:
+    """Whether a tokenizer or a processor keeps a part of itself in a subfolder of this name."""
+    return bool(_PART_FOLDER.search(name))

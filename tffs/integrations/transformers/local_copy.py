@@ -1,0 +1,134 @@
+"""A local folder, for the files that transformers will only read from a disk."""
+
+import os
+import shutil
+import tempfile
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+from tffs.checkpoints.formats.index import Malformed, blame
+from tffs.checkpoints.formats.json_text import parse_json
+from tffs.core import paths
+from tffs.core.stat import Stat
+from tffs.errors import AbortedError, NotFoundError
+from tffs.integrations.transformers import file_names
+from tffs.integrations.transformers.folder import Folder
+from tffs.operations.fetch import fetch
+from tffs.operations.file_copy import pieces
+from tffs.options import MIB, StorageOptions
+from tffs.runtime.workers import run_each
+from tffs.storage import Storage
+
+_LARGEST_UNKNOWN = 128 * MIB
+"""Tokenizers' files reach about 40 MB. A larger file of no known kind is someone's data."""
+_NEVER_READ = [
+    *("checkpoint-*/", "runs/", ".git/", "onnx/", "original/", "optimizer.pt"),
+    *("*.h5", "*.msgpack", "*.onnx", "*.ot", "*.tflite", "*.gguf"),
+]
+
+
+class LocalCopy:
+    """Deleted on exit, or with the object that `serve` made if that may read it again."""
+
+    def __init__(self, storage: Storage, url: str) -> None:
+        self._storage, self._url = storage, url
+        self._temporary = self.path = Path(tempfile.mkdtemp(prefix="tffs-"))
+        self._fetched: Path | None = None
+        self._is_kept = False
+
+    def download(
+        self, folder: Folder, is_wanted: Callable[[str], bool], *, with_parts: bool = False
+    ) -> None:
+        """ABORTED unless these files and the weights in `folder` are all of one save."""
+
+        def is_taken(name: str, file: Stat) -> bool:
+            is_bulky = file.size > _LARGEST_UNKNOWN and not file_names.family(name)
+            return is_wanted(name) and not is_bulky
+
+        def matters(name: str) -> bool:
+            return is_wanted(name) or file_names.family(name) is not None
+
+        files = {name: it for name, it in folder.files.items() if is_taken(name, it)}
+        for name in filter(file_names.is_part_folder, folder.folders if with_parts else ()):
+            part = Folder(folder.backend, paths.join(folder.url, name))
+            files |= {f"{name}/{inner}": it for inner, it in part.files.items()}
+        tasks = [partial(self._copy, file, self.path / name) for name, file in files.items()]
+        run_each(lambda task: task(), [*tasks, partial(folder.require_unchanged, matters)])
+
+    def _copy(self, file: Stat, target: Path) -> None:
+        target.parent.mkdir(exist_ok=True)
+        with target.open("wb") as stream:
+            try:
+                stream.writelines(pieces(self._storage, file))
+            except NotFoundError:
+                raise AbortedError(file.url, "it was deleted while it was being read") from None
+
+    def fetch(self, options: StorageOptions, gguf_file: str | None) -> None:
+        """Weights and all, by way of the disk cache."""
+        include = [gguf_file, "*.json"] if gguf_file else None
+        exclude = None if gguf_file else _NEVER_READ
+        if self._storage.backend(self._url).local_path(self._url):
+            include = exclude = None
+        self._fetched = fetch(f"{self._url}/", include, exclude, storage_options=options)
+        url = paths.resolve(self._fetched)
+        folder = Folder(self._storage.backend(url), url)
+        if not folder.pending:
+            self.path = self._fetched
+            return
+        for name in folder.folders:
+            (self.path / name).symlink_to(self._fetched / name)
+        for name, file in folder.files.items():
+            (self.path / name).symlink_to(self._fetched / paths.basename(file.url))
+
+    def document(self, name: str) -> dict[str, Any]:
+        url = paths.join(self._url, name)
+        if not (self.path / name).exists():
+            raise NotFoundError(url, "this file is missing, so the folder cannot be loaded as that")
+        with blame(url):
+            if not isinstance(document := parse_json((self.path / name).read_bytes()), dict):
+                raise Malformed("it is not a JSON object")
+            return document
+
+    def serve(self, read: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Call a `from_pretrained` on this folder, and put the URL in its place afterwards."""
+        try:
+            result = read(str(self.path), *args, **kwargs)
+        except Exception as error:
+            error.add_note(f"{self.path} is a local copy of {self._url}")
+            raise
+        main = result[0] if isinstance(result, tuple) else result
+        tokenizer = getattr(main, "tokenizer", main)
+        rename(main, str(self.path), self._url)
+        rename(tokenizer, str(self.path), self._url)
+        # A tokenizer copies its vocabulary when it is saved, and a model may read weights later.
+        if self._fetched or hasattr(tokenizer, "vocab_files_names"):
+            with suppress(TypeError):
+                owner = main if self._fetched else tokenizer
+                weakref.finalize(owner, _delete, self._temporary, os.getpid(), self._fetched)
+                self._is_kept = True
+        return result
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._is_kept:
+            _delete(self._temporary, os.getpid())
+
+
+def _delete(path: Path, owner_pid: int, _held: Path | None = None) -> None:
+    if os.getpid() == owner_pid:  # A DataLoader's forked worker must leave it to the parent.
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def rename(loaded: Any, old: str, url: str) -> None:
+    """PEFT records a model's `name_or_path` as its adapter's base, so that must be the URL."""
+    for part in loaded.modules() if hasattr(loaded, "modules") else [loaded]:
+        for named in (part, getattr(part, "__dict__", {}).get("config")):
+            for attribute in ("name_or_path", "_name_or_path"):
+                if getattr(named, "__dict__", {}).get(attribute) == old:
+                    setattr(named, attribute, url)

@@ -1,0 +1,182 @@
+"""Loading a transformers model from a state dict, so that its weights need no file.
+
+transformers renames, fuses, ties and casts the weights, differently in each release. This module
+only does what transformers skips when it is given no folder.
+"""
+
+import os
+from collections.abc import Callable
+from contextlib import closing, suppress
+from importlib import import_module
+from typing import Any
+
+from tffs.checkpoints.arrays.dtypes import BY_NAME, DType
+from tffs.checkpoints.arrays.frameworks import require
+from tffs.checkpoints.formats.detection import read_index
+from tffs.checkpoints.formats.index import Index, blame
+from tffs.checkpoints.formats.limits import require_proportionate
+from tffs.checkpoints.formats.sources import Sources, is_safe_name
+from tffs.checkpoints.names import listed
+from tffs.core import paths
+from tffs.errors import InvalidArgumentError, NotFoundError
+from tffs.integrations.transformers import file_names
+from tffs.integrations.transformers.file_names import CONFIG, GENERATION_CONFIG
+from tffs.integrations.transformers.folder import Folder
+from tffs.integrations.transformers.local_copy import LocalCopy, rename
+from tffs.integrations.transformers.weights import Weights
+from tffs.runtime.workers import run_each
+from tffs.storage import Storage
+
+_SLICED = ("distributed_config", "device_mesh", "tp_plan", "tp_size")
+"""With these each rank takes only slices, so nothing is read ahead."""
+
+
+class NeedsFiles(Exception):
+    """This model can only be loaded from a folder on a disk."""
+
+
+def load(
+    cls: Any, storage: Storage, folder: Folder, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    transformers = require(folder.url, "transformers")
+    if _arguments_need_files(transformers, folder, kwargs):
+        raise NeedsFiles
+    with LocalCopy(storage, folder.url) as local, closing(Sources(folder)) as sources:
+        usual = _weights_file(folder, kwargs)
+        at_once: list[Callable[[], Any]] = [
+            lambda: usual and _read_index(sources, folder, usual),
+            lambda: local.download(folder, lambda name: name in (CONFIG, GENERATION_CONFIG)),
+        ]
+        index, _ = run_each(lambda task: task(), at_once)
+        given: Any = kwargs.get("config")
+        if hasattr(given, "to_dict"):
+            settings = given.to_dict()
+        else:
+            settings = local.document(CONFIG) if given is None else {}
+        if _config_needs_files(transformers, settings, kwargs):
+            raise NeedsFiles
+        if named := settings.get("transformers_weights"):
+            index = _read_index(sources, folder, named)
+        if not index:
+            choices = file_names.weight_choices(
+                kwargs.get("variant"), kwargs.get("use_safetensors")
+            )
+            cause = f"it has none of {listed(choices)}, but {listed(folder.files) or 'no file'}"
+            raise NotFoundError(folder.url, cause)
+
+        with Weights(index, _likely_dtype(settings, kwargs)) as weights:
+            if not any(kwargs.get(name) for name in _SLICED):
+                weights.start(stays_on_host=_stays_on_host(folder.url, kwargs))
+            if not issubclass(cls, transformers.PreTrainedModel):
+                cls = _choose_class(transformers, cls, folder.url, str(local.path), kwargs)
+            usual_way = transformers.PreTrainedModel.from_pretrained.__func__
+            extra_files = getattr(cls.config_class, "extra_files", ())
+            if cls.from_pretrained.__func__ is not usual_way or extra_files:
+                raise NeedsFiles
+            kwargs["config"] = kwargs.get("config") or str(local.path)
+            result = cls.from_pretrained(None, *args, state_dict=weights.state_dict(), **kwargs)
+            weights.finish()
+
+        model = result[0] if isinstance(result, tuple) else result
+        rename(model, "None", folder.url)
+        if model.can_generate() and kwargs.get("generation_config") is None:
+            with suppress(OSError):  # There is no file, because the caller gave the config.
+                model.generation_config = _generation_config(transformers, local, kwargs)
+        return result
+
+
+def _arguments_need_files(transformers: Any, folder: Folder, kwargs: dict[str, Any]) -> bool:
+    if "state_dict" in kwargs:
+        raise InvalidArgumentError(folder.url, "state_dict= cannot be given together with a folder")
+    device_map = kwargs.get("device_map")
+    return (
+        int(transformers.__version__.split(".")[0]) < 5
+        or bool(kwargs.get("target_lang"))  # The model reads a further file by itself.
+        or "disk" in (device_map.values() if isinstance(device_map, dict) else [device_map])
+        or (bool(kwargs.get("trust_remote_code")) and "custom_generate" in folder.folders)
+        or any(name.startswith("shard-") or name.endswith(".distcp") for name in folder.files)
+        or import_module("transformers.integrations.deepspeed").is_deepspeed_zero3_enabled()
+    )
+
+
+def _config_needs_files(transformers: Any, settings: dict[str, Any], kwargs: Any) -> bool:
+    quantization = settings.get("quantization_config") or kwargs.get("quantization_config") or {}
+    if not isinstance(quantization, dict):
+        quantization = vars(quantization)
+    if quantization.get("quant_method") in ("torchao", "gptq"):  # These read the folder too.
+        return True
+    if not settings.get("auto_map"):
+        return False
+    is_built_in = settings.get("model_type") in transformers.CONFIG_MAPPING
+    return bool(kwargs.get("trust_remote_code")) or not is_built_in
+
+
+def _weights_file(folder: Folder, kwargs: dict[str, Any]) -> str | None:
+    choices = file_names.weight_choices(kwargs.get("variant"), kwargs.get("use_safetensors"))
+    return next((name for name in choices if name in folder.files), None)
+
+
+def _read_index(sources: Sources, folder: Folder, name: str) -> Index:
+    if not is_safe_name(name):
+        raise InvalidArgumentError(folder.url, f"its config names weights outside it: {name!r}")
+    with blame(url := paths.join(folder.url, name)):
+        index = read_index(sources, sources.at(url))
+        require_proportionate(index)
+    return index
+
+
+def _likely_dtype(settings: dict[str, Any], kwargs: dict[str, Any]) -> DType | None:
+    if settings.get("quantization_config") or kwargs.get("quantization_config"):
+        return None
+    places = [it.get(name) for it in (kwargs, settings) for name in ("dtype", "torch_dtype")]
+    wanted = next((it for it in places if it is not None and it != "auto"), None)
+    name = str(wanted).removeprefix("torch.")
+    return BY_NAME[name] if name in ("float16", "bfloat16", "float32") else None
+
+
+def _stays_on_host(url: str, kwargs: dict[str, Any]) -> bool:
+    torch, device_map = require(url, "torch"), kwargs.get("device_map")
+    if kwargs.get("quantization_config"):
+        return False
+    if device_map in ("auto", "balanced", "balanced_low_0", "sequential"):
+        return not torch.accelerator.is_available()
+    if device_map is None:
+        device_map = torch.get_default_device()
+    devices = device_map.values() if isinstance(device_map, dict) else [device_map]
+    return all(str(device) == "cpu" for device in devices)
+
+
+def _choose_class(transformers: Any, auto: Any, url: str, path: str, kwargs: dict[str, Any]) -> Any:
+    """The model class that an Auto class stands for. `kwargs` become the arguments for it."""
+    config = kwargs.pop("config", None)
+    kwargs.pop("code_revision", None)
+    if not isinstance(config, transformers.PreTrainedConfig):
+        # These mean something else to a config than to a model.
+        own = ("dtype", "torch_dtype", "quantization_config")
+        kept = {name: kwargs.pop(name) for name in own if name in kwargs}
+        config, unused = transformers.AutoConfig.from_pretrained(
+            os.fspath(config or path), return_unused_kwargs=True, **kwargs
+        )
+        kwargs.clear()
+        kwargs.update(unused, **kept)
+        kwargs.pop("name_or_path", None)
+    if type(config) not in auto._model_mapping:
+        raise InvalidArgumentError(
+            url, f"{auto.__name__} has no model for its {type(config).__name__}"
+        )
+    factory = import_module("transformers.models.auto.auto_factory")
+    chosen = factory._get_model_class(config, auto._model_mapping)
+    if chosen.config_class is config.sub_configs.get("text_config"):
+        whole, config = config, config.get_text_config()
+        if quantization := getattr(whole, "quantization_config", None):
+            config.quantization_config = quantization
+    kwargs["config"] = config
+    return chosen
+
+
+def _generation_config(transformers: Any, local: LocalCopy, kwargs: dict[str, Any]) -> Any:
+    known = vars(transformers.GenerationConfig())
+    changes = {name: value for name, value in kwargs.items() if name in known}
+    if not (local.path / GENERATION_CONFIG).exists():
+        changes |= {"config_file_name": CONFIG, "_from_model_config": True}
+    return transformers.GenerationConfig.from_pretrained(str(local.path), **changes)
