@@ -1,12 +1,19 @@
+import base64
 import json
 import logging
+import socket
+import ssl
+import sys
+import threading
 import traceback
 import urllib.parse
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import fsspec
+import numpy as np
 import pytest
+import trustme
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 from google.oauth2 import credentials
@@ -15,6 +22,7 @@ import tffs
 from tests.faults.servers import serving
 from tests.support import run_python
 from tffs import errors
+from tffs.storage import get_storage
 
 
 @pytest.fixture(scope="module")
@@ -25,20 +33,33 @@ def private_key():
 
 
 @pytest.fixture
-def issuer(gcs, monkeypatch, private_key):
+def issuer(gcs, monkeypatch, private_key, tmp_path):
     """A token service that hands out whatever token the emulator now wants."""
     monkeypatch.delenv("STORAGE_EMULATOR_HOST")
     gcs.token = "secret-1"
     gcs.put("bucket", "f", b"data")
 
     def answer(request):
-        if server.refusals:
+        if server.refusals and request.path.endswith(server.refused_path):
             request.reply(*server.refusals.pop())
+        elif request.path.endswith(":generateAccessToken"):
+            request.reply(200, {"accessToken": gcs.token, "expireTime": "2099-01-01T00:00:00Z"})
         else:
             request.reply(200, {"access_token": gcs.token, "expires_in": server.lifetime})
 
+    # google-auth impersonates only over TLS.
+    authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("127.0.0.1").configure_cert(context)
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(tmp_path / "ca.pem"))
+
+    def accept():
+        connection, address = server.socket.accept()
+        return context.wrap_socket(connection, server_side=True), address
+
     with serving(answer) as server:
-        server.refusals, server.lifetime = [], 3600
+        server.get_request, server.url = accept, server.url.replace("http", "https")
+        server.refusals, server.refused_path, server.lifetime = [], "", 3600
         server.key = {
             "type": "service_account",
             "project_id": "project",
@@ -98,16 +119,187 @@ def test_a_bad_key_file_is_unauthenticated(gcs, issuer, tmp_path, content):
         connect(gcs, tmp_path / "key.json").cat("bucket/f")
 
 
-def test_absent_credentials_say_what_to_set(gcs, tmp_path):
+@pytest.fixture
+def keys(issuer, tmp_path):
+    """The keys that get their token through a second service, which `issuer` also plays."""
+    (tmp_path / "subject").write_text("secret-subject")
+    impersonation = {
+        "service_account_impersonation_url": f"{issuer.url}/serviceAccounts/r:generateAccessToken"
+    }
+    federated = {
+        "type": "external_account",
+        "audience": "audience",
+        "subject_token_type": "jwt",
+        "token_url": f"{issuer.url}/sts",
+        "credential_source": {"file": str(tmp_path / "subject")},
+    }
+    source = {"type": "impersonated_service_account", "source_credentials": issuer.key}
+    return {
+        "federated": federated,
+        "impersonated": source | impersonation,
+        "both": federated | impersonation,
+    }
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("is_default", [False, True])
+@pytest.mark.parametrize(
+    "kind, path", [("federated", "sts"), ("impersonated", "Token"), ("both", "Token")]
+)
+def test_federation_and_impersonation_outlast_an_outage_and_keep_a_refusals_reason(
+    gcs, issuer, keys, tmp_path, monkeypatch, kind, path, is_default
+):
+    (tmp_path / "key.json").write_text(json.dumps(keys[kind]))
+    monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(tmp_path / "key.json"))
+    fs, issuer.refused_path = connect(gcs, None if is_default else keys[kind]), path
+    for gcs.token in ("secret-1", "secret-2"):
+        issuer.refusals = [(503, {"error": "unavailable"}), (429, b"<html>")]
+        assert (fs.cat("bucket/f"), issuer.refusals) == (b"data", [])
+    reason = "Permission 'getAccessToken' denied for "
+    secret = "secret-subject" if kind == "federated" else "ya29.secret"
+    gcs.token, issuer.refusals = "other", [(403, {"error": {"message": reason + secret}})]
+    with pytest.raises(errors.UnauthenticatedError, match=r"getAccessToken.* denied") as caught:
+        fs.cat("bucket/f")
+    assert secret not in "".join(traceback.format_exception(caught.value, limit=0))
+
+
+@pytest.mark.parametrize("place", ["key", "variable"])
+def test_the_quota_project_is_sent(issuer, monkeypatch, place):
+    if place == "variable":
+        monkeypatch.setenv("GOOGLE_CLOUD_QUOTA_PROJECT", "payer")
+    key = issuer.key | ({"quota_project_id": "payer"} if place == "key" else {})
+    with serving(lambda request: request.reply(200, {})) as server:
+        assert connect(server, key).ls("bucket") == []
+    assert server.seen[0].headers["x-goog-user-project"] == "payer"
+
+
+def test_the_universe_domain_chooses_the_host(issuer, monkeypatch):
+    def host(token):  # Working out a URL sends nothing.
+        url = get_storage({"token": token}).backend("gs://b").download_url("gs://b/f")
+        return urllib.parse.urlsplit(url).netloc
+
+    assert host(issuer.key) == "storage.googleapis.com"
+    assert host(issuer.key | {"universe_domain": "one.invalid"}) == "storage.one.invalid"
+    monkeypatch.setenv("GOOGLE_CLOUD_UNIVERSE_DOMAIN", "two.invalid")
+    assert host("anon") == "storage.two.invalid"
+    with pytest.raises(errors.InvalidArgumentError, match=r"two\.invalid.*three\.invalid"):
+        host(issuer.key | {"universe_domain": "three.invalid"})
+
+
+def test_a_retry_tries_another_of_the_hosts_addresses(gcs, monkeypatch):
+    gcs.put("bucket", "f", b"data")
+    with serving(lambda request: request.reply(503, {})) as sick:
+        ports = [sick.server_port, urllib.parse.urlsplit(gcs.url).port]
+        found = [(socket.AF_INET, socket.SOCK_STREAM, 6, "", ("127.0.0.1", it)) for it in ports]
+        monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: found)
+        fs = fsspec.filesystem("tffs", endpoint_url=f"http://localhost:{ports[1]}", retry_timeout=5)
+        assert fs.cat("bucket/f") == b"data"
+    assert len(sick.seen) == 1
+
+
+def on_a_machine(metadata, home, program, *arguments, **variables):
+    """Run with no key, and with `metadata` in place of the machine's metadata server."""
+    address = metadata.url.removeprefix("http://")
+    names = ("GCE_METADATA_HOST", "GCE_METADATA_ROOT", "GCE_METADATA_IP")
+    bare = {"HOME": str(home), "PYTHONPATH": ":".join(sys.path), "HTTPS_PROXY": metadata.url}
+    return run_python(program, *arguments, env=bare | dict.fromkeys(names, address) | variables)
+
+
+def test_absent_credentials_are_reported_after_one_short_look_with_a_way_on(gcs, tmp_path):
     program = """
-        import sys, tffs
+        import ast, re, sys, tffs
+        from google.auth.compute_engine import _metadata
+        _metadata.detect_gce_residency_linux = lambda: False  # Wherever this test runs.
+        options = {"endpoint_url": sys.argv[1]}
         try:
-            tffs.open("gs://bucket/f", storage_options={"endpoint_url": sys.argv[1]})
+            tffs.open("gs://bucket/f", storage_options=options)
         except PermissionError as error:
-            print(error)
+            assert "GOOGLE_APPLICATION_CREDENTIALS" in str(error)
+            options |= ast.literal_eval(re.search("storage_options=({.*})", str(error))[1])
+            print(tffs.open("gs://bucket/f", "r", storage_options=options).read(), end="")
     """
-    bare = {"HOME": str(tmp_path), "NO_GCE_CHECK": "true", "GCE_METADATA_IP": "127.0.0.1:9"}
-    assert "GOOGLE_APPLICATION_CREDENTIALS" in run_python(program, gcs.url, env=bare)
+    gcs.put("bucket", "f", b"public")
+    ended = threading.Event()
+    with serving(lambda _: ended.wait(30)) as silent:
+        assert on_a_machine(silent, tmp_path, program, gcs.url) == "public"
+        ended.set()
+    assert len(silent.seen) == 1
+
+
+@pytest.mark.parametrize("token", ["google_default", "cloud"])
+def test_a_machines_account_reads_bills_the_quota_project_and_signs(tmp_path, token):
+    def answer(request):
+        path, flavor = request.path.partition("?")[0], {"Metadata-Flavor": "Google"}
+        if path.endswith(":signBlob"):
+            request.reply(200, {"signedBlob": base64.b64encode(b"signed").decode()})
+        elif path.endswith(("universe-domain", "universe_domain", "project-id")):
+            text = b"googleapis.com" if "universe" in path else b"project"
+            request.reply(200, text, **flavor, **{"Content-Type": "text/plain"})
+        else:
+            body = {"email": "vm@project.invalid", "scopes": []}
+            body |= {"access_token": "secret", "expires_in": 3600}
+            request.reply(200, body, **flavor, **{"Content-Type": "application/json"})
+
+    program = """
+        import sys, fsspec, tffs
+        from google.auth import iam
+        iam._IAM_SIGN_ENDPOINT = sys.argv[1] + "/{}:signBlob"
+        fs = fsspec.filesystem("tffs", endpoint_url=sys.argv[1], token=sys.argv[2])
+        print(fs.sign("bucket/f"))
+        fs.ls("bucket")
+    """
+    with serving(answer) as server:
+        quota = {"GOOGLE_CLOUD_QUOTA_PROJECT": "payer"}
+        url = on_a_machine(server, tmp_path, program, server.url, token, **quota).strip()
+    query = dict(urllib.parse.parse_qsl(urllib.parse.urlsplit(url).query))
+    assert query["X-Goog-Credential"].startswith("vm@project.invalid/")
+    assert bytes.fromhex(query["X-Goog-Signature"]) == b"signed"
+    sent = server.seen[-1].headers
+    assert (sent["Authorization"], sent["x-goog-user-project"]) == ("Bearer secret", "payer")
+
+
+@pytest.mark.parametrize("setting", ["variable", "token"])
+@pytest.mark.parametrize("form", ["json", "quoted", "cut", "base64", "pem", "one line"])
+def test_a_misplaced_key_is_neither_shown_nor_sent(
+    gcs, issuer, private_key, monkeypatch, caplog, form, setting
+):
+    caplog.set_level(logging.DEBUG)
+    text = json.dumps(issuer.key | {"client_email": None, "token_uri": None})
+    given = {
+        "json": json.dumps({"type": "service_account", "private_key": private_key}),
+        "quoted": f"'{text}'",
+        "cut": text[:-20],
+        "base64": base64.b64encode(text.encode()).decode(),
+        "pem": private_key,
+        "one line": "".join(private_key.splitlines()[1:-1]),
+    }[form]
+    monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", given)
+    fs = connect(gcs, given if setting == "token" else None)
+    with pytest.raises(errors.UnauthenticatedError) as caught:
+        fs.cat("bucket/f")
+    shown = "".join([*traceback.format_exception(caught.value), caplog.text, repr(fs)])
+    assert given[300:330] not in shown and private_key.splitlines()[2] not in shown
+    assert (gcs.requests, issuer.seen) == ([], [])
+
+
+@pytest.mark.parametrize("path", ["secrets/acount", "key.jsn", "~/key", "./key", "C:\\key", " "])
+def test_a_mistyped_key_path_is_named_and_not_sent(gcs, path):
+    with pytest.raises(errors.UnauthenticatedError, match="cannot read the key file"):
+        connect(gcs, path).cat("bucket/f")
+    assert gcs.requests == []
+
+
+def test_settings_that_break_gcs_leave_local_files_alone(tmp_path, monkeypatch):
+    for name in ("ALL_PROXY", "HTTPS_PROXY", "HTTP_PROXY"):
+        monkeypatch.setenv(name, "socks5://127.0.0.1:9")
+    for name in ("GOOGLE_APPLICATION_CREDENTIALS", "REQUESTS_CA_BUNDLE"):
+        monkeypatch.setenv(name, str(tmp_path / "missing"))
+    options, path = {"retry_timeout": 1.234}, tmp_path / "m.safetensors"
+    tffs.save(path, {"w": np.ones(2)}, storage_options=options)
+    assert tffs.load(path, framework="numpy", storage_options=options)["w"].tolist() == [1, 1]
+    fs = fsspec.filesystem("tffs", **options)
+    fs.cp(str(path), str(tmp_path / "copy"))
+    assert (len(fs.ls(str(tmp_path))), fs.stats()["requests"]) == (2, 0)
 
 
 def test_a_token_is_in_no_error_log_or_repr(caplog):

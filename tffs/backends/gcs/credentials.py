@@ -17,7 +17,7 @@ _KEYWORDS = ("anon", "google_default", "cloud")
 _ACCESS_TOKEN = re.compile(
     r"""ya29\.[\w.~+/=-]+                       # Google's
       | eyJ[\w-]+\.[\w-]+\.[\w-]*               # a JWT
-      | (?!eyJ|ew[o0]) (?:                      # any other, unless it is a key in base64:
+      | (?!eyJ|ew[o0]|MII) (?:                  # any other, unless it is a key in base64:
           [\w+=:-] (?!.*\.\w{1,5}$) [\w.+=:-]*  # neither a folder nor a file's suffix
         | (?=.*[A-Z])(?=.*\d) [A-Za-z\d+][A-Za-z\d+/]{31,}=*
       )""",
@@ -56,14 +56,15 @@ def load(url: str, token: Any, request: Any) -> tuple[Any, str | None]:
     from google.auth import compute_engine, credentials
     from google.oauth2 import service_account
 
+    # Scopes come last. With them, a federated key asks the network for a project when it loads.
     key, project = _key(url, token), None
     if key and key.get("type") == "service_account":
-        found = service_account.Credentials.from_service_account_info(key)
+        payer = key.get("quota_project_id")
+        found = service_account.Credentials.from_service_account_info(key, quota_project_id=payer)
         project = key.get("project_id")
     elif token in (None, "google_default"):
-        return google.auth.default(_SCOPES, request)  # type: ignore[no-any-return]
+        found, project = google.auth.default(request=request)
     elif key is not None:
-        # Given scopes, a federated key would ask the network for a project that few calls need.
         found, project = google.auth.load_credentials_from_dict(key, request=request)
     elif token == "cloud":
         found = compute_engine.Credentials(universe_domain=os.environ.get(_UNIVERSE_VARIABLE))

@@ -72,6 +72,10 @@ class TokenTransport(Request):  # type: ignore[misc]
     def explain(self, error: BaseException) -> str:
         """The error and the service's reason, without whatever secret the service echoed."""
         text = str(error.args[0] if error.args else type(error).__name__).rstrip(".")
+        if isinstance(error, KeyError):
+            text = f"the field {text!r} is missing"
+        elif isinstance(error.__cause__, ValueError):  # Why a key could not be loaded.
+            text += f": {error.__cause__}"
         if self._refusal:
             with suppress(ValueError, KeyError, TypeError):
                 reason = str(json.loads(self._refusal.data)["error"]["message"])
