@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from tffs.core import paths
+from tffs.core.checksums import crc32c
 from tffs.core.stat import PinnedStat, Stat
 from tffs.errors import (
     AbortedError,
@@ -301,8 +302,12 @@ class Backend(ABC):
         with self.open_writable(target, options) as writer:
             for source in sources:
                 with self.open_random_access(source.url, known=source) as file:
+                    checksum = 0
                     for offset in range(0, file.size, _COPY_PIECE):
-                        writer.write(file.read(offset, min(_COPY_PIECE, file.size - offset)))
+                        piece = file.read(offset, min(_COPY_PIECE, file.size - offset))
+                        writer.write(piece)
+                        checksum = crc32c(piece, checksum)
+                    file.check(checksum)
 
     # Features.
 

@@ -13,6 +13,7 @@ from tffs.backends.gcs.folders import Folders
 from tffs.backends.gcs.ledger import ledger_of
 from tffs.backends.gcs.mutations import Mutations
 from tffs.backends.gcs.reader import Downloads, GcsRandomAccessFile
+from tffs.backends.gcs.resources import Resource
 from tffs.backends.gcs.upload.content import Uploads
 from tffs.backends.gcs.upload.file import GcsWritableFile
 from tffs.backends.gcs.upload.parts import MOST_SOURCES, Parts
@@ -251,7 +252,14 @@ class GcsBackend(Backend):
         self._following(source, lambda stat: self._copy(stat, target, overwrite))
 
     def _copy(self, source: Stat, target: str, overwrite: bool) -> Stat:
-        self._mutations.copy(self.with_checksum(source), target, None if overwrite else ABSENT)
+        condition = None if overwrite else ABSENT
+        if resources.class_of(source) == resources.ZONAL_CLASS:  # GCS copies nothing from there.
+            kept = resources.portable(self.public_fields(source))
+            metadata = kept.pop("metadata", {})
+            options = WriteOptions(condition, kept.pop("contentType", None), metadata, kept)
+            super().concatenate([source], target, options)
+        else:
+            self._mutations.copy(self.with_checksum(source), target, condition)
         return source
 
     def rename(self, source: Stat, target: str, *, overwrite: bool = True) -> None:
@@ -308,21 +316,29 @@ class GcsBackend(Backend):
         resource = resources.from_options(target, options)
         if not options.content_type and (first := sources[0].details.get("contentType")):
             resource["contentType"] = first
-        sources = (
-            run_each(self.with_checksum, sources)
-            if any(it.crc32c is None for it in sources)
-            else sources
-        )
+        if any(source.crc32c is None for source in sources):
+            sources = run_each(self.with_checksum, sources)
+        if not self._compose(sources, target, resource, options.if_version):
+            options = replace(options, content_type=resource["contentType"])
+            super().concatenate(sources, target, options)
+
+    def _compose(
+        self, sources: Sequence[Stat], target: str, resource: Resource, if_version: str | None
+    ) -> bool:
+        """False, with the target unchanged, if the server cannot join these."""
         parts = Parts(self._mutations, target, resources.placement(sources[0].details) | resource)
         try:
-            if len(sources) <= MOST_SOURCES or parts.are_possible():
-                parts.join(sources, options.if_version, consume=False)
-            else:  # More would take temporaries, which could not be deleted here.
-                super().concatenate(
-                    sources, target, replace(options, content_type=resource["contentType"])
-                )
+            if len(sources) > MOST_SOURCES and not parts.are_possible():
+                return False
+            parts.join(sources, if_version, consume=False)
+        except errors.InvalidArgumentError:
+            # The sources must share a class, and under Autoclass that must be STANDARD.
+            if all(resources.class_of(source) == "STANDARD" for source in sources):
+                raise
+            return False
         finally:
             parts.discard()
+        return True
 
     def stat_version(self, url: str, version: str) -> PinnedStat:
         return versions.stat(self.api, url, version)

@@ -59,7 +59,7 @@ def commit(
     def attempt() -> Stat:
         nonlocal condition, unexplained
         if doubt:
-            found, is_seen = _look(api, url)
+            found, is_seen = look(api, url)
             if is_seen and is_ours(found) and found:
                 return found
             if condition is None:
@@ -70,7 +70,7 @@ def commit(
         except (errors.FailedPreconditionError, errors.NotFoundError) as error:
             if condition is None:
                 raise
-            found, is_seen = _look(api, url)
+            found, is_seen = look(api, url)
             # An earlier attempt may have landed late, after we looked.
             if doubt and is_seen and is_ours(found) and found:
                 return found
@@ -90,10 +90,10 @@ def commit(
 
 def is_outdated(api: Api, url: str, condition: str, refusal: errors.StatusError) -> bool:
     """Whether a request was refused because the object is no longer at `condition`."""
-    return _has_changed(refusal, *api.retry.run(lambda: _look(api, url)), condition, None)
+    return _has_changed(refusal, *api.retry.run(lambda: look(api, url)), condition, None)
 
 
-def _look(api: Api, url: str) -> tuple[Stat | None, bool]:
+def look(api: Api, url: str) -> tuple[Stat | None, bool]:
     """The live object, and whether the caller may see it: some may only create."""
     try:
         return api.stat_once(url), True

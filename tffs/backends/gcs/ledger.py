@@ -58,7 +58,8 @@ def ledger_of(stat: Stat) -> Ledger:
     """The object's ledger, or a new one if another program has written the object since."""
     try:
         found = json.loads(stat.details["metadata"][LEDGER_KEY])
-        if (found["v"], found["size"], found["crc32c"]) == (_VERSION, stat.size, stat.crc32c):
+        is_same = found["size"] == stat.size and stat.crc32c in (None, found["crc32c"])
+        if found["v"] == _VERSION and is_same:  # A listing has no checksum under a KMS key.
             writers = {name: int(number) for name, number in found["writers"].items()}
             commit, floor = int(found["commit"]), int(found["floor"])
             return Ledger(str(found["lineage"]), stat.size, stat.crc32c, commit, floor, writers)

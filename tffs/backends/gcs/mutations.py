@@ -17,7 +17,7 @@ from tffs.backends.gcs.resources import (
     DEFAULT_CONTENT_TYPE,
     Resource,
     describe,
-    inheritable,
+    portable,
     split_off_query,
     timestamp,
 )
@@ -202,9 +202,7 @@ class Mutations:
 
     def copy(self, source: Stat, url: str, if_version: str | None) -> Stat:
         send = partial(self.rewrite_once, source, url, tokens={})
-        # The target's bucket chooses the class and key, as for any new object.
-        kept = inheritable(source.details)
-        resource = {name: kept[name] for name in kept.keys() - {"storageClass", "kmsKeyName"}}
+        resource = portable(source.details)
         return self.publish_new(url, if_version, resource, source.size, source.crc32c, send)
 
     def move(self, source: Stat, url: str, if_version: str | None) -> Stat:

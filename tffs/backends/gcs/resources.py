@@ -24,9 +24,7 @@ SETTABLE_FIELDS = (
 )
 LEDGER_KEY = "tffs-ledger"
 DEFAULT_CONTENT_TYPE = "application/octet-stream"
-
-
-decode_checksum = checksums.decode
+ZONAL_CLASS = "RAPID"
 
 
 def timestamp(text: str | None) -> float:
@@ -98,6 +96,16 @@ def inheritable(resource: Mapping[str, Any]) -> Resource:
     """What must be sent again for a new generation to keep it: compose inherits nothing."""
     names = ("contentType", "metadata", "contexts", *SETTABLE_FIELDS)
     return {name: resource[name] for name in names if name in resource} | placement(resource)
+
+
+def portable(resource: Mapping[str, Any]) -> Resource:
+    """What a copy keeps. Its bucket chooses the class and key, as for any new object."""
+    kept = inheritable(resource)
+    return {name: kept[name] for name in kept.keys() - placement(resource).keys()}
+
+
+def class_of(stat: Stat) -> str:
+    return str(stat.details.get("storageClass", "STANDARD"))
 
 
 def placement(resource: Mapping[str, Any]) -> Resource:

@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 from cachetools import LRUCache
 
 from tffs.backends.appendable import AppendShortcuts
-from tffs.backends.gcs import resources
+from tffs.backends.gcs import commits, resources
 from tffs.backends.gcs.append.appender import Addition, Appender
 from tffs.backends.gcs.reader import Downloads
 from tffs.backends.gcs.resources import Resource
@@ -256,7 +256,9 @@ class AppendQueues(PerProcess):
         return GcsAppendableFile(queue, close_waits=close_waits)
 
     def _new_queue(self, url: str) -> AppendQueue:
-        appender = Appender(self._uploads, self._downloads, url, self._api.stat(url))
+        # A caller who may not list can be refused a name that is only missing.
+        base, _ = self._api.retry.run(lambda: commits.look(self._api, url))
+        appender = Appender(self._uploads, self._downloads, url, base)
         return AppendQueue(url, appender, self._busy)
 
     @shielded

@@ -27,6 +27,8 @@ _REFUSALS = (
 # By endpoint and bucket, a temporary that could not be deleted, as under a retention policy. The
 # whole process shares these, since each further trial would leave another.
 _leftovers: dict[tuple[str, str], tuple[str, str]] = {}
+_locking: set[tuple[str, str]] = set()
+"""Where that temporary was locked from birth, so any other would be."""
 _trials = Turns()
 
 
@@ -39,6 +41,7 @@ class Parts:
 
     def __init__(self, mutations: Mutations, url: str, resource: Resource) -> None:
         self._mutations, self._url, self._resource = mutations, url, resource
+        self._place = mutations.api.endpoint, paths.split(url)[0]
         self._placement = placement(resource)
         self._live: dict[str, str | None] = {}
         """Their generations, as far as known."""
@@ -50,10 +53,28 @@ class Parts:
 
     def _create(self, name: str, send: Callable[[str | None], Stat], checksum: int | None) -> Stat:
         stat = self._mutations.publish(name, ABSENT, send, lambda _: True)
+        if is_locked(stat.details):
+            _leftovers[self._place] = name, stat.version
+            _locking.add(self._place)
+            del self._live[name]
+            raise self._locked()
         self._live[name] = stat.version
         return verified(stat, checksum)
 
+    def _locked(self) -> errors.StatusError:
+        cause = "this bucket locks each new object, by a retention policy or a default hold"
+        return errors.PermissionDeniedError(self._url, f"{cause}, so it can have no temporaries")
+
+    def _has_leftover(self) -> bool:
+        if (leftover := _leftovers.get(self._place)) and not self._can_delete(*leftover):
+            return True
+        _leftovers.pop(self._place, None)
+        _locking.discard(self._place)
+        return False
+
     def upload(self, body: Body) -> Stat:
+        if self._place in _locking and self._has_leftover():
+            raise self._locked()
         name, checksum = self.new_name(), checksum_of(body)
         send = partial(self._mutations.upload_once, name, body, checksum, self._placement)
         return self._create(name, send, checksum)
@@ -61,30 +82,27 @@ class Parts:
     @shielded
     def are_possible(self) -> bool:
         """Whether temporaries can be made, composed and deleted here, tried on empty ones."""
-        bucket, proven = paths.split(self._url)[0], self._mutations.buckets_with_parts
-        place = self._mutations.api.endpoint, bucket
-        with _trials.take(place):
+        bucket, proven = self._place[1], self._mutations.buckets_with_parts
+        with _trials.take(self._place):
             if bucket not in proven:
-                if works := self._try(place):
+                if works := self._try():
                     proven.add(bucket)
                 return works
-        if not (works := self._try(place)):  # Permissions can differ from prefix to prefix.
+        if not (works := self._try()):  # Permissions can differ from prefix to prefix.
             proven.discard(bucket)
         return works
 
-    def _try(self, place: tuple[str, str]) -> bool:
-        if (leftover := _leftovers.get(place)) and not self._can_delete(*leftover):
+    def _try(self) -> bool:
+        if self._has_leftover():
             return False
-        _leftovers.pop(place, None)
         try:
-            trial = self.upload([])
-            if works := not is_locked(trial.details):
-                self._compose_part([trial], True)
+            self._compose_part([self.upload([])], True)
+            works = True
         except _REFUSALS:
             works = False
         for name, version in self._live.items():
             if version and not self._can_delete(name, version):
-                _leftovers[place], works = (name, version), False
+                _leftovers[self._place], works = (name, version), False
         self._live = {}
         return works
 
