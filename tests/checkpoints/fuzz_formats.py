@@ -22,6 +22,7 @@ import zipfile
 from collections import Counter
 from pathlib import Path
 
+import gguf
 import numpy as np
 import psutil
 
@@ -55,6 +56,16 @@ def mutate(dice, content):
                 del data[at : at + dice.choice([size, size, len(data)])]
             case _:
                 data[at : at + dice.randrange(2) * size] = data[other : other + 4 * size]
+    return bytes(data)
+
+
+def mutate_in_place(dice, content):
+    """Change numbers and move nothing, so that the fields after them are still found."""
+    data = bytearray(content)
+    for _ in range(dice.choice([1, 1, 2, 3])):
+        size, number = dice.choice([1, 4, 8]), dice.choice([*NUMBERS, *range(45)])
+        at = dice.randrange(len(data) - size)
+        data[at : at + size] = (number % 256**size).to_bytes(size, "little")
     return bytes(data)
 
 
@@ -111,7 +122,8 @@ def mutate_member(dice, content):
     """Change a member and zip it again, to get past the checksum."""
     result, method = io.BytesIO(), dice.choice([zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
     with zipfile.ZipFile(io.BytesIO(content)) as old, zipfile.ZipFile(result, "w", method) as new:
-        chosen = dice.choice([old.namelist()[0], dice.choice(old.namelist())])
+        pickles = [name for name in old.namelist() if name.endswith(".pkl")]
+        chosen = dice.choice(dice.choice([pickles or old.namelist(), old.namelist()]))
         for name in old.namelist():
             change = dice.choice([mutate, mutate_pickle]) if name.endswith(".pkl") else mutate
             new.writestr(name, change(dice, old.read(name)) if name == chosen else old.read(name))
@@ -137,11 +149,15 @@ def write_targets(folder):
         copy.parent.mkdir(exist_ok=True)
         copy.write_bytes(path.read_bytes())
     arrays = {"grid": samples.GRID, "fortran": samples.GRID.T, "one": np.array(True)}
-    tffs.save(folder / "m.safetensors", arrays, {"note": "x"})
+    tffs.save(folder / "m.safetensors", arrays | {"tied": samples.GRID}, {"note": "x"}, tied_once=True)
     tffs.save(folder / "shards", arrays, max_shard_size=100)
     tffs.CheckpointManager(folder / "run").save(1, arrays)
     np.savez(folder / "m.npz", **arrays, text=np.array(["é", "ab"]), big=np.ones(2, ">f4"))
     np.save(folder / "m.npy", samples.GRID.T)
+    quantized = {"q": (np.zeros((2, 34), np.uint8), gguf.GGMLQuantizationType.Q8_0)}
+    tensors = {"grid": samples.GRID, "count": np.arange(3), **quantized}
+    samples.write_gguf(folder / "m.gguf", tensors, lambda it: it.add_array("a", [["x"], ["y", ""]]))
+    samples.write_gguf(folder / "part.gguf", tensors, split_max_tensors=2)
     state = 'model_checkpoint_path: "/a/model"\nall_model_checkpoint_timestamps: 1.5\n'
     (folder / "bundle/checkpoint").write_text(state)
     return [
@@ -154,11 +170,16 @@ def write_targets(folder):
         ("v1/model", "v1/model", mutate_table),
         ("torch/zip.pt", "torch/zip.pt", mutate_member),
         ("torch/odd.pt", "torch/odd.pt", mutate_member),
+        ("torch/contents.pt", "torch/contents.pt", mutate_member),
+        ("torch/frozen.pt", "torch/frozen.pt", mutate_member),
         ("torch/legacy.pt", "torch/legacy.pt", mutate_pickle),
         ("distributed", "distributed/.metadata", mutate_pickle),
         ("distributed", "distributed/__0_0.distcp", mutate),
         ("m.npz", "m.npz", mutate_member),
         ("m.npy", "m.npy", mutate),
+        ("m.gguf", "m.gguf", mutate_in_place),
+        ("part-00001-of-00002.gguf", "part-00001-of-00002.gguf", mutate_in_place),
+        ("part-00001-of-00002.gguf", "part-00002-of-00002.gguf", mutate_in_place),
     ]
 
 
@@ -203,7 +224,8 @@ def fuzz(first, cases, seconds):
                 outcomes["loaded"] += 1
             except (Exception, TooSlow) as error:
                 is_ours = isinstance(error, tffs.errors.StatusError)
-                if is_ours and not isinstance(error, tffs.errors.ResourceExhaustedError):
+                # A limit must refuse a small file before memory runs out.
+                if is_ours and not isinstance(error.__context__, MemoryError):
                     outcomes["refused"] += 1
                 else:
                     outcomes["findings"] += 1

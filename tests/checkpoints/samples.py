@@ -6,6 +6,7 @@
 import argparse
 import contextlib
 import shutil
+import zipfile
 from pathlib import Path
 
 import ml_dtypes
@@ -36,6 +37,22 @@ EXPECTED = {
     "bundle/model": TENSORFLOW,
     "v1/model": TENSORFLOW,
 }
+
+
+def write_gguf(path, tensors, describe=None, **options):
+    """A tensor is an array, or its blocks and their type. `describe` adds metadata."""
+    import gguf
+
+    writer = gguf.GGUFWriter(path, "llama", **options)
+    if describe:
+        describe(writer)
+    for name, value in tensors.items():
+        array, kind = value if isinstance(value, tuple) else (value, None)
+        writer.add_tensor(name, array, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
 
 
 def write_torch():
@@ -75,6 +92,28 @@ def write_torch():
     dcp.save(state, checkpoint_id="distributed", no_dist=True)
 
 
+def write_torch_contents():
+    import torch
+
+    layer = torch.nn.Linear(2, 2)
+    adam = torch.optim.Adam(layer.parameters())
+    layer(torch.ones(2)).sum().backward()
+    adam.step()
+    contents = {
+        "adam": adam,
+        torch.nn.Linear: {"best": np.float32(0.5), "mean": GRID.T},
+        "pairs": torch.arange(8, dtype=torch.uint8).view(torch.float4_e2m1fn_x2).reshape(2, 4).T,
+    }
+    torch.save(contents, "torch/contents.pt")
+    torch.jit.freeze(torch.jit.script(layer.eval())).save("torch/frozen.pt")
+    # The code and its debug records hold this machine's paths, and tffs reads neither.
+    with zipfile.ZipFile("torch/frozen.pt") as archive:
+        members = {name: archive.read(name) for name in archive.namelist() if "/code/" not in name}
+    with zipfile.ZipFile("torch/frozen.pt", "w") as archive:
+        for name, content in members.items():
+            archive.writestr(name, content)
+
+
 def write_tensorflow():
     import tensorflow as tf
 
@@ -96,4 +135,5 @@ if __name__ == "__main__":
     FOLDER.mkdir()
     with contextlib.chdir(FOLDER):  # A distributed checkpoint records the path it was given.
         write_torch()
+        write_torch_contents()
         write_tensorflow()

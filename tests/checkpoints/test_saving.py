@@ -9,7 +9,7 @@ from tffs_emulator import Fault
 
 import tffs
 from tests.checkpoints import samples
-from tests.checkpoints.helpers import MIB, assert_same, files_in, get, noise, put
+from tests.checkpoints.helpers import MIB, assert_same, files_in, get, noise, put, safetensors_bytes
 from tffs import errors
 
 TENSORS = {
@@ -111,6 +111,58 @@ def test_a_bundle_round_trips(root, size):
     assert_same(tffs.load(f"{root}/run/ckpt-1"), tensors)
 
 
+@pytest.mark.parametrize("size", [None, 4000])
+def test_tied_once_stores_one_copy_and_load_gives_every_name(root, size):
+    square = noise((40, 40))
+    tensors = {"embed": square, "other": square.copy(), "turned": square.T, "rows": square[:20]}
+    tensors |= {"head": square[...], "bits": square.view("i4")}
+    tffs.save(f"{root}/m/", tensors, max_shard_size=size, tied_once=True)
+    loaded = tffs.load(f"{root}/m")
+    assert_same(loaded, tensors)
+    assert loaded["head"] is loaded["embed"]
+    assert_same(tffs.load(f"{root}/m", names="head"), {"head": square})
+    files = [name for name in files_in(root) if name.endswith(".safetensors")]
+    theirs = [name for file in files for name in safetensors.numpy.load(get(f"{root}/{file}"))]
+    assert sorted(theirs) == sorted(tensors.keys() - {"head"})
+
+
+def test_version_1_of_the_tied_names(tmp_path):
+    header = {
+        "__metadata__": {"tffs.ties": '1:{"head":"w"}'},
+        "w": {"dtype": "U8", "shape": [1], "data_offsets": [0, 1]},
+    }
+    url = put(f"{tmp_path}/m.safetensors", safetensors_bytes(header, b"\7"))
+    assert_same(tffs.load(url), dict.fromkeys(["w", "head"], np.array([7], np.uint8)))
+    put(url, get(url).replace(b'"1:', b'"2:'))
+    with pytest.raises(errors.UnimplementedError, match="version '2'; upgrade tffs"):
+        tffs.load(url)
+
+
+def test_every_save_is_counted_in_the_stats(gcs, fs):
+    for tensor in (noise((300, 400)), noise((300, 400)).T, noise((3000, 2000)).T):
+        before = fs.stats()["bytes_written"]
+        tffs.save("gs://bucket/m.safetensors", {"w": tensor})
+        assert fs.stats()["bytes_written"] - before >= tensor.nbytes
+
+
+@pytest.mark.parametrize(
+    "options", [{"concurrency": 1}, {"buffer_memory": 0}, tffs.Options(concurrency=2)], ids=str
+)
+def test_a_large_save_under_tight_options(gcs, options):
+    tensors = {"turned": noise((2100, 2100)).T, "plain": noise(MIB), "odd": noise(MIB)[::-3]}
+    tffs.save("gs://bucket/m.safetensors", tensors, storage_options=options)
+    assert_same(tffs.load("gs://bucket/m.safetensors"), tensors)
+
+
+@pytest.mark.parametrize("size", [None, 6 * MIB])
+def test_a_caller_who_may_only_create_objects_can_save(gcs, size):
+    tensors = {"plain": noise(4 * MIB), "turned": noise((1000, 1000)).T}
+    gcs.role = "objectCreator"
+    tffs.save("gs://bucket/m/", tensors, max_shard_size=size)
+    gcs.role = "admin"
+    assert_same(tffs.load("gs://bucket/m"), tensors)
+
+
 def test_a_bundle_is_never_replaced(root):
     tffs.save(f"{root}/m", version(1), format="tensorflow")
     with pytest.raises(FileExistsError, match="use a new prefix"):
@@ -138,6 +190,12 @@ def test_the_shard_of_a_killed_save_does_not_block_its_prefix(root):
         ({}, {"metadata": ["step"]}, "metadata"),
         ({}, {"max_shard_size": "lots"}, "max_shard_size"),
         ({}, {"max_shard_size": 0}, "max_shard_size"),
+        ({}, {"max_shard_size": True}, "max_shard_size"),
+        ({}, {"metadata": 0}, "metadata"),
+        ({}, {"metadata": {"tffs.ties": ""}}, "reserved"),
+        ({}, {"tied_once": "no"}, "tied_once"),
+        ({}, {"tied_once": True, "format": "tensorflow"}, "tied_once"),
+        ({}, {"storage_options": {"blocksise": 1}}, "blocksise"),
         ({}, {"format": "torch"}, "format must be"),
         ({}, {"format": "tensorflow", "metadata": {"a": "b"}}, "cannot hold metadata"),
         ({"": np.zeros(1)}, {"format": "tensorflow"}, "names have 1 to"),

@@ -51,7 +51,7 @@ def save(
     if tied_once not in (False, True) or (tied_once and format != "safetensors"):
         raise InvalidArgumentError(resolved, "tied_once is True or False, and needs safetensors")
     supply = InMemory(resolved, tensors, tied_once=tied_once)
-    metadata = metadata or {}
+    metadata = {} if metadata is None else metadata
     is_torch = any(framework_of(value) == "torch" for value in tensors.values())
     if is_torch and format == "safetensors" and isinstance(metadata, Mapping):
         metadata = {"format": "pt", **metadata}  # transformers 4 refuses metadata that lacks it.

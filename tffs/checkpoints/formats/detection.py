@@ -2,7 +2,6 @@
 
 from tffs.checkpoints.formats.candidate import Candidate
 from tffs.checkpoints.formats.index import Index, Malformed, blame
-from tffs.checkpoints.formats.json_text import parse_json as parse_json
 from tffs.checkpoints.formats.sources import Source, Sources
 from tffs.checkpoints.formats.sources import open_for_index as open_for_index
 from tffs.checkpoints.formats.table import FORMATS

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from tffs.checkpoints.formats.index import MAX_INDEX_BYTES, Malformed
+from tffs.checkpoints.formats.limits import MAX_RATIO
 from tffs.core.checksums import crc32c
 from tffs.runtime.random_access import RandomAccessFile
 
@@ -15,6 +16,7 @@ _PLAIN, _SNAPPY = 0, 1
 _BLOCK_SIZE = 256 << 10
 _MASK_DELTA = 0xA282EAD8
 MAX_KEY = 8192
+_ENTRY_COST = 100  # What Python takes to hold one, beside its name.
 
 
 class Handle(NamedTuple):
@@ -84,7 +86,7 @@ def parse_block(stored: bytes | memoryview) -> Iterator[tuple[bytes, bytes]]:
     end = len(block) - 4 - 4 * int.from_bytes(block[-4:], "little")
     if end < 0:
         raise Malformed("a block of its table is damaged")
-    at, key = 0, b""
+    at, key, allowance = 0, b"", MAX_KEY + MAX_RATIO * len(stored)
     while at < end:
         shared, at = read_varint(block, at)
         unshared, at = read_varint(block, at)
@@ -93,6 +95,8 @@ def parse_block(stored: bytes | memoryview) -> Iterator[tuple[bytes, bytes]]:
             raise Malformed("an entry of its table is damaged")
         if shared + unshared > MAX_KEY:  # Shared prefixes would make memory grow as a square.
             raise Malformed(f"a name in it is past the limit of {MAX_KEY} bytes")
+        if (allowance := allowance - shared - unshared - _ENTRY_COST) < 0:
+            raise Malformed(f"its names are past the limit of {MAX_RATIO} times what is stored")
         key = key[:shared] + block[at : at + unshared]
         at += unshared + size
         yield key, bytes(block[at - size : at])

@@ -41,6 +41,7 @@ def read(sources: Sources, source: Source) -> Index:
             places[chunk["fqn"], _shape(chunk["offset"], is_position=True)] = _few_fields(place)
 
     index = Index("torch.distributed", source.url, {})
+    chunk_lists = set()
     for name, entry in fields_of(metadata["state_dict_metadata"]).items():
         fields = _few_fields(entry)
         if "chunks" not in fields:
@@ -49,6 +50,9 @@ def read(sources: Sources, source: Source) -> Index:
             index.skipped[name] = "a tensor of a packed or unknown type"
         else:
             with blame(source.url, name):
+                if fields["chunks"] and id(fields["chunks"]) in chunk_lists:
+                    raise Malformed("it has the very chunks of another tensor")
+                chunk_lists.add(id(fields["chunks"]))
                 record = Record(name, dtype, _shape(fields.get("size")), [])
                 _add_chunks(sources, source, record, fields["chunks"], places)
             index.records[name] = record

@@ -124,6 +124,13 @@ class Unpickler:
                 return b""
         return _call(maker, args)
 
+    def _refer(self, identity: Any) -> Global | Persistent:
+        match identity:
+            case ("module", Global() as kind, _, _):  # Old files hold a module class's source too.
+                return kind
+        self.persistent.append(Persistent(identity))
+        return self.persistent[-1]
+
     def _execute(self, name: str, argument: Any) -> None:
         stack = self._stack
         match name:
@@ -147,8 +154,7 @@ class Unpickler:
             case "NEWTRUE" | "NEWFALSE":
                 stack.append(name == "NEWTRUE")
             case "BINPERSID" | "PERSID":
-                self.persistent.append(Persistent(stack.pop() if argument is None else argument))
-                stack.append(self.persistent[-1])
+                stack.append(self._refer(stack.pop() if argument is None else argument))
             case "EMPTY_LIST" | "EMPTY_SET" | "LIST":
                 stack.append(self._pop_marked() if name == "LIST" else [])
             case "EMPTY_DICT" | "DICT":
