@@ -7,6 +7,7 @@ from tffs import errors
 from tffs.files.follower import follow
 from tffs.files.modes import open
 from tffs.options import Options
+from tffs.runtime.signals import imported
 
 if TYPE_CHECKING:
     from tffs import gfile
@@ -55,7 +56,7 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("tffs.gfile")
     if name not in __all__:
         raise AttributeError(f"module 'tffs' has no attribute {name!r}")
-    globals()[name] = value = getattr(importlib.import_module(_HOMES[name]), name)
+    globals()[name] = value = getattr(imported(_HOMES[name]), name)
     return value
 
 

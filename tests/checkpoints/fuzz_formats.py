@@ -149,7 +149,9 @@ def write_targets(folder):
         copy.parent.mkdir(exist_ok=True)
         copy.write_bytes(path.read_bytes())
     arrays = {"grid": samples.GRID, "fortran": samples.GRID.T, "one": np.array(True)}
-    tffs.save(folder / "m.safetensors", arrays | {"tied": samples.GRID}, {"note": "x"}, tied_once=True)
+    tffs.save(
+        folder / "m.safetensors", arrays | {"tied": samples.GRID}, {"note": "x"}, tied_once=True
+    )
     tffs.save(folder / "shards", arrays, max_shard_size=100)
     tffs.CheckpointManager(folder / "run").save(1, arrays)
     np.savez(folder / "m.npz", **arrays, text=np.array(["é", "ab"]), big=np.ones(2, ">f4"))

@@ -78,7 +78,7 @@ def test_a_slash_means_the_folder(gcs, tmp_path):
 @pytest.mark.parametrize("path", ["", "/m", "/m/", "/m.safetensors"])
 def test_a_missing_bucket_is_named(gcs, path):
     for call in (tffs.load, lambda url: tffs.save(url, version(1))):
-        with pytest.raises(FileNotFoundError, match="bucket.*does not exist"):
+        with pytest.raises(FileNotFoundError, match=r"bucket.*does not exist"):
             call(f"gs://absent{path}")
 
 
@@ -121,7 +121,7 @@ def test_the_checkpoint_that_an_overwrite_replaced(gcs, tmp_path):
         assert_same(tffs.load("gs://kept/m", generation=int(generation)), version(number))
         loaded = tffs.load(f"gs://kept/{name}", generation=generation, storage_options=cached)
         assert_same(loaded, version(number))
-    with pytest.raises(FileNotFoundError, match="has generation 5; fs.ls"):
+    with pytest.raises(FileNotFoundError, match=r"has generation 5; fs\.ls"):
         tffs.load("gs://kept/m", generation=5)
 
 

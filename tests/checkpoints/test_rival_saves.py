@@ -73,7 +73,9 @@ def test_a_killed_saves_litter_goes_before_the_next_save_writes(tmp_path, name, 
     for _ in range(2):
         with start_python(KILLED_SAVE, url, size, format) as process:
             assert process.wait() == -signal.SIGXFSZ
-        left.append({it: os.stat(f"{root}/{it}").st_size for it in files_in(root) if it not in clean})
+        left.append(
+            {it: os.stat(f"{root}/{it}").st_size for it in files_in(root) if it not in clean}
+        )
         assert_same(tffs.load(f"{tmp_path}/m"), version(1))
     # The second save died too, so it can only have swept before it wrote.
     assert [list(sizes.values()).count(1 << 20) for sizes in left] == [1, 1]

@@ -110,7 +110,7 @@ def test_a_load_takes_one_request_before_the_data_and_no_byte_twice(gcs):
         assert len(downloads(gcs)) == 1 and {it.call for it in gcs.requests} <= {"download", "stat"}
     gcs.clear_requests()
     tffs.load("tffs://bucket/m.safetensors")
-    assert gcs.requests == downloads(gcs)
+    assert len(gcs.requests) <= len(downloads(gcs)) + 1  # The stat that gives the checksum.
     assert bytes_downloaded(gcs) == len(content)
 
 

@@ -165,7 +165,9 @@ def test_a_module_with_packed_weights_is_reported(reopen):
 def test_torchscript(tmp_path, kind):
     model = Model().eval()
     del model.unsaved  # A script cannot leave a buffer out of its state.
-    script = torch.jit.script(model) if kind == "script" else torch.jit.trace(model, torch.ones(3, 2))
+    script = (
+        torch.jit.script(model) if kind == "script" else torch.jit.trace(model, torch.ones(3, 2))
+    )
     script.save(str(tmp_path / "m.pt"))
     with warnings.catch_warnings(action="error"):
         assert_same(tffs.load(tmp_path / "m.pt"), as_numpy(script.state_dict()))

@@ -5,9 +5,10 @@ KeyboardInterrupt can leave guarded state half changed. Other threads run no han
 """
 
 import functools
+import importlib
 import threading
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 from tffs.runtime.workers import Batch
 
@@ -36,3 +37,9 @@ def shielded(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _R
         return results.pop()
 
     return call
+
+
+@shielded
+def imported(name: str) -> Any:
+    """Import a module, so that a signal handler never finds it half done."""
+    return importlib.import_module(name)

@@ -1,9 +1,10 @@
 """The one table of element types, and what each format and library calls them."""
 
-from functools import cached_property
 from typing import Any
 
 import numpy as np
+
+from tffs.runtime.signals import imported
 
 Array = np.ndarray[Any, np.dtype[Any]]
 Shape = tuple[int, ...]
@@ -26,20 +27,16 @@ class DType:
         self.tensorflow, self.safetensors, self.dlpack_code = tensorflow, safetensors, dlpack_code
         self.is_native = self.held_as in _NATIVE
         """Whether numpy has the type without ml_dtypes."""
-
-    @cached_property
-    def numpy(self) -> np.dtype[Any]:
-        if self.is_native:
-            return np.dtype(self.held_as)
-        import ml_dtypes
-
-        scalar: type[np.generic] = getattr(ml_dtypes, self.held_as)
-        return np.dtype(scalar)
-
-    @cached_property
-    def bits(self) -> np.dtype[Any]:
+        self.bits = np.dtype(self.held_as if self.is_native else f"u{itemsize}")
         """A type of the same width that needs no ml_dtypes, which can be slow to import."""
-        return np.dtype(self.held_as if self.is_native else f"u{self.itemsize}")
+        self._numpy = self.bits if self.is_native else None
+
+    @property
+    def numpy(self) -> np.dtype[Any]:
+        # Not a cached_property, whose lock in Python 3.11 could hang a signal handler.
+        if self._numpy is None:
+            self._numpy = np.dtype(getattr(imported("ml_dtypes"), self.held_as))
+        return self._numpy
 
     def __reduce__(self) -> tuple[Any, ...]:
         return named, (self.name,)

@@ -1,13 +1,12 @@
 """The formats that tffs knows, one row each. A format's module is imported when it is needed."""
 
 from collections.abc import Callable
-from importlib import import_module
 from typing import Any, NamedTuple
 
 from tffs.checkpoints.formats.candidate import Candidate
 from tffs.checkpoints.formats.index import Index
 from tffs.checkpoints.formats.safetensors import header
-from tffs.runtime.signals import shielded
+from tffs.runtime.signals import imported
 
 _TABLE_MAGIC = bytes.fromhex("57fb808b247547db")
 _TORCH_LEGACY_MAGIC = bytes.fromhex("8a0a6cfc9c46f9206aa85019")
@@ -27,9 +26,8 @@ class Format(NamedTuple):
     is_bundle: bool = False
 
 
-@shielded  # A signal handler must not find the module half imported.
 def module(name: str) -> Any:
-    return import_module(f"tffs.checkpoints.formats.{name}")
+    return imported(f"tffs.checkpoints.formats.{name}")
 
 
 FORMATS = (

@@ -12,6 +12,7 @@ from tffs.checkpoints.write.files import Publication
 from tffs.core import paths
 from tffs.errors import InvalidArgumentError
 from tffs.options import StorageOptions
+from tffs.runtime.signals import imported
 from tffs.storage import get_storage
 
 _SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:([KMGT])(I?)B?|B)?\s*", re.IGNORECASE)
@@ -43,8 +44,7 @@ def write(
         raise InvalidArgumentError(resolved, "a TensorFlow bundle cannot hold metadata")
     if is_folder or paths.parent(resolved) == resolved:
         raise InvalidArgumentError(resolved, "a TensorFlow bundle needs a prefix, not a folder")
-    from tffs.checkpoints.write import bundles  # It imports protobuf, which is slow.
-
+    bundles = imported("tffs.checkpoints.write.bundles")  # It imports protobuf, which is slow.
     bundles.publish(backend, resolved, supply, limit)
 
 
