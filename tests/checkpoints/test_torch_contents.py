@@ -151,6 +151,12 @@ def test_a_whole_module_has_the_names_of_its_state_dict(reopen):
     assert not checkpoint.skipped and not checkpoint.metadata
 
 
+def test_the_versions_that_a_state_dict_records(reopen):
+    state = nn.Sequential(nn.BatchNorm1d(2)).state_dict()
+    assert reopen(state)._index.versions == {"": 1, "0": 2}
+    assert reopen({"model": state})._index.versions == {"model": 1, "model.0": 2}
+
+
 def test_a_layer_that_is_used_many_times(reopen):
     model = nn.ModuleList([nn.TransformerEncoderLayer(2, 1, 2)] * 96)
     assert set(reopen(model)) == set(model.state_dict())

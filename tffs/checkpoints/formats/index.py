@@ -89,6 +89,8 @@ class Index:
     """Metadata that tffs wrote for itself."""
     ties: dict[str, str] = field(default_factory=dict)
     """Names that were left out of the file, each with the one under which its tensor is stored."""
+    versions: dict[str, int] = field(default_factory=dict)
+    """The version of each module's layout that a torch state_dict records, by dotted name."""
 
 
 class Malformed(Exception):

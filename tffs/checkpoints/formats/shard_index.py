@@ -70,6 +70,7 @@ def _joined(url: str, records: dict[str, Record], shards: list[Index]) -> Index:
     for shard in shards:
         index.metadata |= shard.metadata
         index.skipped |= shard.skipped
+        index.versions |= shard.versions
         for name, kept in shard.ties.items():
             if records.get(kept) is shard.records[kept]:
                 records.setdefault(name, shard.records[name])

@@ -22,6 +22,7 @@ from tffs.checkpoints.formats.torch.pickles import (
     Global,
     Instance,
     Unpickler,
+    few_fields,
     fields_of,
 )
 from tffs.checkpoints.formats.torch.tensors import dtype_of
@@ -36,14 +37,14 @@ def read(sources: Sources, source: Source) -> Index:
         raise Malformed("it is not the metadata of a distributed checkpoint")
     places = {}
     for key, place in stored.pairs():
-        chunk = _few_fields(key)
+        chunk = few_fields(key)
         if isinstance(chunk.get("fqn"), str) and chunk.get("offset") is not None:
-            places[chunk["fqn"], _shape(chunk["offset"], is_position=True)] = _few_fields(place)
+            places[chunk["fqn"], _shape(chunk["offset"], is_position=True)] = few_fields(place)
 
     index = Index("torch.distributed", source.url, {})
     chunk_lists = set()
     for name, entry in fields_of(metadata["state_dict_metadata"]).items():
-        fields = _few_fields(entry)
+        fields = few_fields(entry)
         if "chunks" not in fields:
             index.skipped[name] = "a pickled value, which torch.distributed.checkpoint can load"
         elif (dtype := _dtype(fields.get("properties"))) is None:
@@ -68,7 +69,7 @@ def _add_chunks(
 ) -> None:
     if not isinstance(chunks, list):
         raise Malformed("it has no list of chunks")
-    for chunk in map(_few_fields, chunks):
+    for chunk in map(few_fields, chunks):
         origin, shape = _shape(chunk.get("offsets"), is_position=True), _shape(chunk.get("sizes"))
         if 0 in shape:
             continue
@@ -102,12 +103,6 @@ def _find_in_archive(source: Source, dtype: DType, shape: Shape, chunk: RandomAc
     raise Malformed("its chunk does not have the type and shape that .metadata gives")
 
 
-def _few_fields(value: Any) -> dict[str, Any]:
-    """A pickle can refer to one large object many times, and these are all small."""
-    holder = value.state if isinstance(value, Instance) and not value.is_mapping else None
-    return fields_of(holder) if isinstance(holder, Instance) and len(holder.items) <= 64 else {}
-
-
 def _shape(value: Any, *, is_position: bool = False) -> Shape:
     match value:
         case Instance(Global("torch.Size"), (tuple(sizes),)) | (tuple() | list() as sizes):
@@ -122,4 +117,4 @@ def _shape(value: Any, *, is_position: bool = False) -> Shape:
 def _dtype(properties: Any) -> DType | None:
     if isinstance(properties, Instance) and isinstance(properties.state, tuple):
         return dtype_of(next(iter(properties.state), None))
-    return dtype_of(_few_fields(properties).get("dtype"))
+    return dtype_of(few_fields(properties).get("dtype"))

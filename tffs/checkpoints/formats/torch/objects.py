@@ -20,7 +20,7 @@ from tffs.checkpoints.formats.torch.members import (
     is_packed_module,
     module_members,
 )
-from tffs.checkpoints.formats.torch.pickles import Instance
+from tffs.checkpoints.formats.torch.pickles import Instance, few_fields
 from tffs.checkpoints.formats.torch.tensors import BUILDERS, Tensors
 from tffs.checkpoints.formats.torch.values import numpy_array, unwrap
 from tffs.checkpoints.names import quoted
@@ -72,6 +72,7 @@ class TensorFinder:
         elif id(value) in self._path:
             return
         elif is_container(value):
+            self._note_versions(value, name)
             self._enter(value, name, children_of(value), in_module=in_module)
         elif (members := self._members(value)) is not None and not is_packed_module(value):
             self._enter(value, name, members, in_module=True)
@@ -90,6 +91,17 @@ class TensorFinder:
                 raise Malformed(f"a name under {quoted(name)} {cause}")
             self._visit(child, f"{name}.{label}" if name else label, in_module=in_module)
         self._path.remove(id(value))
+
+    def _note_versions(self, state_dict: Any, name: str) -> None:
+        modules = few_fields(getattr(state_dict, "state", None)).get("_metadata")
+        if not isinstance(modules, Instance):
+            return
+        self._meet(modules, len(modules.items) // 2)
+        for path, facts in modules.pairs():
+            version = few_fields(facts).get("version")
+            if isinstance(path, str) and len(path) < MAX_NAME and type(version) is int:
+                self._spend((len(name) + len(path)) // _NAME_A_STEP)
+                self._index.versions[f"{name}.{path}" if name and path else name or path] = version
 
     def _search_objects(self) -> None:
         """Take the tensors from what is reported as skipped, each by its shortest path.

@@ -62,6 +62,12 @@ def fields_of(value: Any) -> dict[str, Any]:
     return {key: item for key, item in pairs if isinstance(key, str)}
 
 
+def few_fields(value: Any) -> dict[str, Any]:
+    """As `fields_of`, for what should be small. A pickle can name one large object many times."""
+    holder = value.state if isinstance(value, Instance) and not value.is_mapping else value
+    return fields_of(value) if isinstance(holder, Instance) and len(holder.items) <= 64 else {}
+
+
 class Unpickler:
     """Reads pickles that follow one another in `data`. Compressed, it took `stored` bytes."""
 

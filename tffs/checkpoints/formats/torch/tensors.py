@@ -26,7 +26,7 @@ from tffs.checkpoints.formats.index import (
     swap_bytes,
 )
 from tffs.checkpoints.formats.limits import FREE_EXPANSION
-from tffs.checkpoints.formats.torch.pickles import Global, Instance, Persistent, fields_of
+from tffs.checkpoints.formats.torch.pickles import Global, Instance, Persistent, few_fields
 from tffs.checkpoints.formats.torch.values import REBUILD
 from tffs.checkpoints.names import quoted
 
@@ -107,8 +107,7 @@ class Tensors:
             dtype = None
         if dtype is None:
             return None
-        has_flags = extra and isinstance(extra[-1], Instance) and len(extra[-1].items) <= 8
-        flags = fields_of(extra[-1]) if has_flags and extra[-1].is_mapping else {}
+        flags = few_fields(extra[-1]) if extra else {}
         fixes = tuple(fix for flag, fix in _FLAGS.items() if flags.get(flag) is True)
         count = count_elements(shape)
         if not (
