@@ -1,6 +1,8 @@
 import math
+import pickle
 import signal
 from collections import Counter, OrderedDict
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from tffs_emulator import Fault
 import tffs
 from tests.checkpoints.helpers import (
     assert_same,
+    copy_tree,
     files_in,
     flip,
     get,
@@ -17,17 +20,9 @@ from tests.checkpoints.helpers import (
     python,
     safetensors_bytes,
 )
+from tests.training.support import assert_holds, state_at
 from tffs import errors
 from tffs.core.checksums import crc32c
-
-
-def state_at(step):
-    return {"step": step, "w": np.full(1000, step)}
-
-
-def assert_holds(manager, step):
-    assert manager.load(step)["step"] == step
-    assert_same(manager.load(step)["w"], state_at(step)["w"])
 
 
 def test_state_comes_back_with_its_types(root):
@@ -256,3 +251,70 @@ def test_a_step_of_a_later_version_is_refused_and_never_pruned(tmp_path):
 def test_a_step_whose_state_makes_no_sense_is_data_loss(tmp_path, edit):
     with pytest.raises(errors.DataLossError, match="training state is damaged"):
         put_step(tmp_path, HEADER.replace(*edit)).load()
+
+
+def test_a_run_that_version_0_1_saved_loads_and_goes_on(root):
+    manager = tffs.CheckpointManager(copy_tree(Path(__file__).with_name("released_run"), root), 2)
+    state = manager.load()
+    assert (manager.steps(), manager.metrics(20), manager.best()) == ([20, 30], {}, None)
+    assert (state["lr"], state["seen"], state[7]) == ((0.5, b"\xff", None, {1}), {"a": 2}, 30)
+    assert state["model"]._metadata == {"": {"version": 1}}
+    assert_same(state["model"]["tied"], np.full((2, 3), 30, np.float32))
+    assert manager.load(20, like=state)["model"]["w"][0, 0] == 20
+    manager.save(40, state, metrics={"loss": 1})
+    assert (manager.steps(), manager.best(), len(files_in(root))) == ([30, 40], 40, 4)
+
+
+def test_a_manager_can_be_pickled(tmp_path):
+    manager = tffs.CheckpointManager(tmp_path, 1, keep_every=2)
+    manager.save(2, state_at(2), wait=False)
+    copy = pickle.loads(pickle.dumps(manager))
+    manager.wait()
+    copy.save(3, state_at(3))
+    assert copy.steps() == [2, 3]
+
+
+def test_tied_weights_are_stored_once_and_come_back_tied(root):
+    weight = np.arange(100_000.0)
+    manager = tffs.CheckpointManager(root)
+    manager.save(1, {"embed": weight, "head": {"w": weight}, "half": weight[:2]}, wait=False)
+    state = manager.load()
+    assert state["embed"] is state["head"]["w"] and state["half"].tolist() == [0, 1]
+    assert sum(len(get(f"{root}/{name}")) for name in files_in(root)) < 1.01 * weight.nbytes
+    assert_same(tffs.load(root), {"embed": weight, "head.w": weight, "half": weight[:2]})
+    untied = manager.load(like=state | {"embed": weight.copy()})
+    assert not np.shares_memory(untied["embed"], untied["head"]["w"])
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda it: tffs.CheckpointManager(it.url, keep=0), "keep must"),
+        (lambda it: tffs.CheckpointManager(it.url, keep_every=1.5), "keep_every must"),
+        (lambda it: tffs.CheckpointManager(it.url, keep_best=True), "keep_best must"),
+        (lambda it: tffs.CheckpointManager(it.url, best_mode="minimum"), "best_mode must"),
+        (lambda it: tffs.CheckpointManager(it.url, best_by=len), "best_by names"),
+        (lambda it: tffs.CheckpointManager(it.url, storage_options={"tokn": 1}), "tokn"),
+        (lambda it: it.save(2, {}, {"loss": 1}), "is it metrics="),
+        (lambda it: it.save(2, {}, metrics=0.5), "metrics is a dict"),
+        (lambda it: it.save(2, {}, metrics={"loss": "low"}), "'loss': 'low'"),
+        (lambda it: it.save(2, {}, metrics={"loss": np.ones(2)}), "'loss'"),
+        (lambda it: it.save(1, {}, overwrite="no"), "overwrite is True or False"),
+        (lambda it: it.load(framework="pytorch"), "pytorch"),
+        (lambda it: it.load(framework="numpy", like={}), "not both"),
+        (lambda it: it.rollback(None), "whole number"),
+        (lambda it: it.delete("1"), "whole number"),
+    ],
+)
+def test_a_wrong_argument_is_refused_by_name(tmp_path, call, cause):
+    manager = tffs.CheckpointManager(tmp_path)
+    manager.save(1, state_at(1))
+    with pytest.raises(errors.InvalidArgumentError, match=cause):
+        call(manager)
+    assert manager.steps() == [1]
+    assert_holds(manager, 1)
+
+
+def test_a_missing_bucket_is_not_an_empty_run(gcs):
+    with pytest.raises(FileNotFoundError, match="bucket 'bukcet' does not exist"):
+        tffs.CheckpointManager("gs://bukcet/run").latest()

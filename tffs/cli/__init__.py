@@ -17,6 +17,7 @@ from tffs.cli import (
     deletions,
     doctor,
     listings,
+    steps,
     sync,
 )
 from tffs.cli.output import printable
@@ -65,7 +66,7 @@ def _logging(verbose: bool) -> Iterator[None]:
         *(listings.ls, listings.stat, listings.du, contents.cat, contents.tail),
         *(copies.cp, copies.mv, sync.rsync, deletions.rm, deletions.restore, deletions.gc),
         *(buckets.mb, buckets.rb, cache.fetch, cache.cache, doctor.doctor),
-        *(checkpoints.inspect, checkpoints.verify, checkpoints.convert),
+        *(checkpoints.inspect, checkpoints.verify, checkpoints.convert, steps.steps),
     ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )

@@ -56,10 +56,14 @@ def take_apart(value: Any) -> Container | None:
 
 
 def _mapping_like(template: Mapping[Any, Any], children: dict[Any, Any]) -> Any:
-    if not isinstance(template, dict):
-        return type(template)(children)  # type: ignore[call-arg]
-    made: MutableMapping[Any, Any] = copy.copy(template)  # It keeps a defaultdict's factory.
-    made.clear()
+    cls: Any = type(template)
+    if not isinstance(template, MutableMapping):
+        return cls(children)
+    if isinstance(template, dict):
+        made = copy.copy(template)  # It keeps a defaultdict's factory.
+        made.clear()
+    else:
+        made = cls({})  # flax's State unwraps the States in it only when they are assigned.
     for key, child in children.items():
         made[key] = child
     return made

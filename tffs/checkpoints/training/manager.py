@@ -81,7 +81,8 @@ class CheckpointManager(ForkAware):
         self.keep, self.keep_every, self.keep_best = keep, keep_every, keep_best
         self.best_by, self.best_mode = best_by, best_mode
         self._retention()
-        get_storage(storage_options, self.url)  # It refuses a wrong option.
+        # This refuses a wrong option, and imports the backend before a signal handler needs it.
+        get_storage(storage_options, self.url).backend(self.url)
         self._folder, self._turns = RunFolder(self.url, storage_options), Turns()
         self._ranks = None if group is None else Ranks(self.url, group)
         self._channel: Team = Alone()
@@ -193,6 +194,10 @@ class CheckpointManager(ForkAware):
             if wait not in (False, True):
                 raise errors.InvalidArgumentError(
                     self.url, f"wait is True or False, not {quoted(wait)}; is it metrics=?"
+                )
+            if overwrite not in (False, True):
+                raise errors.InvalidArgumentError(
+                    self.url, f"overwrite is True or False, not {quoted(overwrite)}"
                 )
             prepared.append(self._prepare(self._checked(step), state, wait, metrics, overwrite))
             return self._checked(step), bool(overwrite)

@@ -9,6 +9,8 @@ from numbers import Number
 from pathlib import PurePath
 from typing import Any
 
+import numpy as np
+
 from tffs.checkpoints.arrays.frameworks import require
 from tffs.checkpoints.formats import rank_files
 from tffs.checkpoints.formats.index import Index, damaged
@@ -164,10 +166,7 @@ class _Restorer:
             fits = isinstance(template, Number) and not self._records[node[1]].shape
         else:
             value = plain_values.decode(self._url, node)
-            fits = value is None or any(
-                isinstance(value, family) and isinstance(template, family)
-                for family in (Number, PurePath, type(template), type(value))
-            )
+            fits = value is None or _family(value) is _family(template)
         if not fits:
             raise self._unlike(node, template, path)
         return self.as_saved(node, path, needs_class=True)
@@ -252,6 +251,13 @@ def _with_versions(mapping: Any, versions: Later | None) -> Any:
     if versions and isinstance(mapping, MAPPINGS["OrderedDict"]):
         mapping._metadata = versions()
     return mapping
+
+
+def _family(value: Any) -> type:
+    """Values of one family may stand for each other, as 0 does for a loss of 0.5."""
+    if isinstance(value, np.dtype | type):
+        return np.dtype
+    return next((it for it in (Number, PurePath) if isinstance(value, it)), type(value))
 
 
 def _stand_in(key: Any) -> Any:

@@ -14,8 +14,6 @@ import re
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 from tffs import errors
@@ -29,7 +27,7 @@ from tffs.core import paths
 from tffs.core.backend import ABSENT, Backend, MissingBucketError, WriteOptions
 from tffs.core.stat import Stat
 from tffs.options import KIB, StorageOptions
-from tffs.runtime.workers import run_each
+from tffs.runtime.workers import Batch, run_each
 from tffs.storage import get_storage
 
 _TRIES = 5
@@ -42,24 +40,17 @@ def data_file(rank: int | None) -> str:
     return manifest.LONE_FILE if rank is None else f"rank-{rank:05}.safetensors"
 
 
-@dataclass(frozen=True)
 class Listing:
-    entries: dict[str, Stat]
-
-    @cached_property
-    def manifests(self) -> dict[int, Stat]:
+    def __init__(self, stats: Iterable[Stat]) -> None:
+        by_name = {paths.basename(stat.url): stat for stat in stats}
+        steps = manifest.steps_among(by_name)
+        self.manifests = {step: by_name[manifest.file_name(step)] for step in steps}
         """By step, oldest first."""
-        steps = manifest.steps_among(self.entries)
-        return {step: self.entries[manifest.file_name(step)] for step in steps}
-
-    @cached_property
-    def attempts(self) -> dict[int, set[str]]:
+        self.attempts: dict[int, set[str]] = {}
         """The names of each step's folders."""
-        found: dict[int, set[str]] = {}
-        for name, stat in self.entries.items():
+        for name, stat in by_name.items():
             if stat.is_dir and (match := _ATTEMPT.fullmatch(name)):
-                found.setdefault(int(match[1]), set()).add(name)
-        return found
+                self.attempts.setdefault(int(match[1]), set()).add(name)
 
     @property
     def latest(self) -> int | None:
@@ -89,12 +80,11 @@ class RunFolder:
 
     def list(self) -> Listing:
         try:
-            found = self.backend.list(self.url, prefix="step-")
-            return Listing({paths.basename(stat.url): stat for stat in found})
+            return Listing(self.backend.list(self.url, prefix="step-"))
         except MissingBucketError:
             raise
         except errors.NotFoundError:
-            return Listing({})
+            return Listing(())
 
     def no_step(self, step: int | None, steps: Iterable[int]) -> errors.NotFoundError:
         if step is None:
@@ -120,6 +110,10 @@ class RunFolder:
     def read_all(self, listing: Listing) -> dict[int, Manifest]:
         """The manifests of those listed steps that are still there."""
         return self._read_each(self.read, listing, listing.manifests)
+
+    def read_sound(self, listing: Listing, steps: Collection[int]) -> dict[int, Manifest]:
+        """The manifests of these steps, but for those that are gone, damaged or too new."""
+        return self._read_each(self._read_sound, listing, steps)
 
     def _read_sound(self, step: int, listed: Stat | None = None) -> Manifest | None:
         """None also if it is damaged or of a later version. Such a step is never pruned."""
@@ -206,11 +200,15 @@ class RunFolder:
 
     def _require_standing(self, attempt: Attempt, files: Sequence[StepFile]) -> Listing:
         """Raise if a rival has swept the attempt away, or may be about to."""
+        sizes: dict[str, int] = {}
 
-        def list_attempt() -> Listing:
-            return Listing({stat.url: stat for stat in self._contents(attempt.name)})
+        def list_attempt() -> None:
+            sizes.update((stat.url, stat.size) for stat in self._contents(attempt.name))
 
-        now, own = run_each(lambda list_one: list_one(), [self.list, list_attempt])
+        with Batch() as batch:
+            batch.submit(None, list_attempt)
+            now = self.list()
+            batch.wait()
         before = attempt.before.manifests
         for step, stat in now.manifests.items():
             is_new = step not in before or before[step].version != stat.version
@@ -219,8 +217,7 @@ class RunFolder:
                     self.url, f"step {attempt.step} was not saved: a rival saved step {step} first"
                 )
         for file in files:
-            found = own.entries.get(paths.join(self.url, file.name))
-            if not found or found.size != file.size:
+            if sizes.get(paths.join(self.url, file.name)) != file.size:
                 raise errors.AbortedError(
                     self.url,
                     f"step {attempt.step} was not saved: {file.name} is gone. A rival deleted it, "
@@ -245,7 +242,7 @@ class RunFolder:
 
     def _scores(self, listing: Listing, retention: Retention) -> dict[int, Metrics]:
         steps = listing.manifests if retention.keep and retention.keep_best else ()
-        found = self._read_each(self._read_sound, listing, steps)
+        found = self.read_sound(listing, steps)
         return {step: it.metrics for step, it in found.items()}
 
     def _prune(self, listing: Listing, retention: Retention) -> Collection[int]:
@@ -259,7 +256,7 @@ class RunFolder:
                 stacklevel=1,
             )
         surplus = retention.surplus([*listing.manifests], scores)
-        pruned = self._read_each(self._read_sound, listing, surplus)
+        pruned = self.read_sound(listing, surplus)
         for step in pruned:
             litter.delete_version(self.backend, listing.manifests[step])
             self._manifests.pop(step, None)

@@ -1,0 +1,45 @@
+"""`tffs steps`."""
+
+import click
+
+from tffs.cli.output import json_option, print_json, printable, timestamp
+from tffs.core import paths
+
+
+@click.command()
+@click.argument("url")
+@json_option
+def steps(url: str, as_json: bool) -> None:
+    """List a training run's steps, with their sizes and metrics. No weights are read."""
+    from tffs.checkpoints.formats.manifest import metrics_for_json
+    from tffs.checkpoints.training.run_folder import RunFolder
+
+    folder = RunFolder(paths.resolve(url), None)
+    listing = folder.list()
+    if not listing.manifests:
+        raise folder.no_step(None, ())
+    found = folder.read_sound(listing, listing.manifests)
+    saved = {step: timestamp(listing.manifests[step].mtime_ns / 1e9) for step in found}
+    if as_json:
+        metrics = {step: metrics_for_json(it.metrics) for step, it in found.items()}
+        print_json(
+            [
+                {"step": step, "size": it.size, "saved": saved[step], "metrics": metrics[step]}
+                for step, it in found.items()
+            ]
+        )
+    else:
+        rows = [("STEP", "BYTES", "SAVED", "METRICS")]
+        for step, it in found.items():
+            scores = "  ".join(f"{name}={_short(value)}" for name, value in it.metrics.items())
+            rows.append((str(step), f"{it.size:,}", saved[step], printable(scores)))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        for number, size, time, scores in rows:
+            line = f"{number:>{widths[0]}}  {size:>{widths[1]}}  {time:{widths[2]}}  {scores}"
+            click.echo(line.rstrip())
+    for step in sorted(listing.manifests.keys() - found.keys()):
+        folder.read(step)  # It raises what is wrong with the step, unless that was just pruned.
+
+
+def _short(value: float) -> str:
+    return str(value) if isinstance(value, int) else f"{value:.6g}"
