@@ -27,8 +27,6 @@ from tffs.runtime.random_access import Read, read_all
 from tffs.runtime.workers import run_each
 from tffs.storage import get_storage
 
-__all__ = ["TffsReader"]
-
 torch = require(__name__, "torch")
 dcp = require(__name__, "torch.distributed.checkpoint")
 
