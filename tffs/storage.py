@@ -18,16 +18,19 @@ from tffs.runtime.counters import Counters
 
 _MOST_STORAGES = 64  # Each new credentials object makes a new one.
 
-_BACKENDS: dict[str, Callable[["Storage"], Backend]] = {
-    paths.LOCAL: lambda _: PosixBackend(),
-    "gs": lambda it: GcsBackend(it.options, it.counters, it.budget, it.blocks.remove_file),
-}
+_BACKENDS: dict[str, Callable[["Storage"], Backend]] = {}
 
 
 def register_backend(scheme: str, build: Callable[["Storage"], Backend]) -> None:
     """Serve URLs of the form `scheme://bucket/name`. Each storage builds its own backend."""
     _BACKENDS[scheme] = build
     paths.own_schemes.add(scheme)
+
+
+register_backend(paths.LOCAL, lambda _: PosixBackend())
+register_backend(
+    "gs", lambda it: GcsBackend(it.options, it.counters, it.budget, it.blocks.remove_file)
+)
 
 
 class Storage:

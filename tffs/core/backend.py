@@ -1,5 +1,6 @@
 """What a storage backend promises. URLs are in the form that `paths.resolve` gives."""
 
+import io
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -117,6 +118,22 @@ class WritableFile(ABC):
             self.close()
         else:
             self.discard()
+
+
+class EditableWriter(WritableFile):
+    """A writer whose bytes can be revisited until they are published."""
+
+    @abstractmethod
+    def editable(self) -> io.BufferedRandom:
+        """The whole content so far, to read, seek in or truncate."""
+
+    @property
+    def whole_draft(self) -> io.BufferedRandom | None:
+        """What `editable` would give, if that takes no work."""
+        return None
+
+    @abstractmethod
+    def size(self) -> int: ...
 
 
 class Backend(ABC):

@@ -9,9 +9,15 @@ from dataclasses import replace
 from typing import Any, Literal, TypedDict, Unpack, overload
 
 from tffs.backends.appendable import AppendShortcuts
-from tffs.backends.posix.writer import PosixWritableFile
 from tffs.core import paths
-from tffs.core.backend import ABSENT, Backend, WritableFile, WriteOptions, version_mismatch
+from tffs.core.backend import (
+    ABSENT,
+    Backend,
+    EditableWriter,
+    WritableFile,
+    WriteOptions,
+    version_mismatch,
+)
 from tffs.errors import InvalidArgumentError, IsDirectoryError, UnimplementedError
 from tffs.files.compression import CompressingFile, DecompressedFile, choose_compression
 from tffs.files.readable import open_reader
@@ -214,7 +220,7 @@ def open_file(
     except BaseException:
         writer.discard()
         raise
-    file = (EditableFile if isinstance(writer, PosixWritableFile) else WriteFile)(
+    file = (EditableFile if isinstance(writer, EditableWriter) else WriteFile)(
         SharedAppender(writer) if delivers else SharedWriter(writer),
         kind + ("b+" if "+" in mode else "b"),
         options,

@@ -9,9 +9,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 from weakref import ref
 
-from tffs.backends.posix.writer import PosixWritableFile
 from tffs.core import paths
-from tffs.core.backend import WriteOptions, flat_bytes
+from tffs.core.backend import EditableWriter, WriteOptions, flat_bytes
 from tffs.core.stat import Stat
 from tffs.core.statuses import os_errors
 from tffs.files.attributes import FsspecAttributes
@@ -207,8 +206,8 @@ class EditableFile(WriteFile):
     """
 
     @property
-    def _writer(self) -> PosixWritableFile:
-        assert isinstance(self._shared.writer, PosixWritableFile)
+    def _writer(self) -> EditableWriter:
+        assert isinstance(self._shared.writer, EditableWriter)
         return self._shared.writer
 
     def _edit(self, method: str, *arguments: Any) -> Any:

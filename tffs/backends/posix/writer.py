@@ -8,13 +8,19 @@ from typing import cast
 
 from tffs.backends.posix import descriptors, drafts, names
 from tffs.backends.posix.published import PublishedFile
-from tffs.core.backend import ABSENT, WritableFile, WriteOptions, inherited_writer, version_mismatch
+from tffs.core.backend import (
+    ABSENT,
+    EditableWriter,
+    WriteOptions,
+    inherited_writer,
+    version_mismatch,
+)
 from tffs.core.statuses import os_errors
 from tffs.errors import FailedPreconditionError, PermissionDeniedError, StatusError
 from tffs.runtime.fork import ForkAware
 
 
-class PosixWritableFile(WritableFile, ForkAware):
+class PosixWritableFile(EditableWriter, ForkAware):
     """Seekable and readable too.
 
     After a `sync`, the next draft starts with a hole where the published bytes are, and publishing
@@ -100,11 +106,9 @@ class PosixWritableFile(WritableFile, ForkAware):
 
     @property
     def whole_draft(self) -> io.BufferedRandom | None:
-        """What `editable` would give, if that takes no work."""
         return None if self._hole else self._draft
 
     def editable(self) -> io.BufferedRandom:
-        """The whole content so far, to read, seek in or truncate."""
         with self._drafting() as draft:
             self._fill_hole(draft)
             return draft
