@@ -143,8 +143,16 @@ def rename_exclusively(source: str, target: str) -> None:
     except OSError as error:
         if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK):
             raise
-        # No hard links here, so claim the name with an empty file first.
-        os.close(os.open(target, os.O_CREAT | os.O_EXCL | os.O_WRONLY))
+        _claim_name(target)  # No hard links here.
         os.replace(source, target)
         return
     os.unlink(source)
+
+
+def _claim_name(path: str) -> None:
+    try:
+        os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY))
+    except OSError as error:
+        if error.errno != errno.ESTALE:  # How gcsfuse says that another machine came first.
+            raise
+        raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), path) from error

@@ -25,6 +25,13 @@ class PublishedFile:
         if not descriptors.is_open_at(self.file.fileno(), self._target):
             raise AbortedError(self._url, "it was replaced or deleted after sync()")
 
+    def reopen(self, size: int) -> None:
+        """Where the descriptor does not follow a rename."""
+        self.file.close()
+        self.file = io.FileIO(self._target)
+        if os.fstat(self.file.fileno()).st_size != size:
+            raise AbortedError(self._url, "it was replaced or deleted after sync()")
+
     def add(self, source: int, start: int, stop: int) -> None:
         """Publish these bytes of `source` after the file's present content."""
         if start == stop:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import cast
 
-from tffs.backends.posix import descriptors, drafts, names
+from tffs.backends.posix import descriptors, drafts, mounts, names
 from tffs.backends.posix.published import PublishedFile
 from tffs.core.backend import (
     ABSENT,
@@ -33,6 +33,8 @@ class PosixWritableFile(EditableWriter, ForkAware):
         self._published: PublishedFile | None = None
         self._draft: io.BufferedRandom | None = None
         self._draft_path = ""
+        self._is_fuse = False
+        """There a rename may be a copy, as with gcsfuse, so each sync publishes a whole draft."""
         self._hole = self._resume_at = 0
         self._failure: StatusError | None = None
         with os_errors(path):
@@ -47,12 +49,17 @@ class PosixWritableFile(EditableWriter, ForkAware):
 
     @contextmanager
     def _drafting(self) -> Iterator[io.BufferedRandom]:
-        """The draft. A failure is final, since the draft may then lack bytes."""
+        with self._failing_for_good():
+            yield self._draft or self._start_draft()
+
+    @contextmanager
+    def _failing_for_good(self) -> Iterator[None]:
+        """After any failure the draft may lack bytes."""
         if self._failure:
             raise self._failure
         try:
             with os_errors(self.url):
-                yield self._draft or self._start_draft()
+                yield
         except StatusError as error:
             self._failure = error
             self.discard()
@@ -61,6 +68,7 @@ class PosixWritableFile(EditableWriter, ForkAware):
     def _start_draft(self) -> io.BufferedRandom:
         self._draft_path, file = drafts.create(self._target, self._mode)
         self._draft = io.BufferedRandom(file, 1 << 16)
+        self._is_fuse = mounts.is_fuse(os.fstat(file.fileno()).st_dev)
         if self._published:
             self._draft.truncate(self._hole)
             self._draft.seek(self._resume_at)
@@ -119,6 +127,13 @@ class PosixWritableFile(EditableWriter, ForkAware):
                 draft.flush()
 
     def sync(self) -> None:
+        was_drafting = self._draft is not None
+        self._publish()
+        if self._is_fuse and self._published and was_drafting:
+            with self._failing_for_good():
+                self._published.reopen(self._hole)
+
+    def _publish(self) -> None:
         if self._published and not self._draft:
             return
         with self._drafting() as draft:
@@ -126,6 +141,8 @@ class PosixWritableFile(EditableWriter, ForkAware):
             self._resume_at, size = draft.tell(), os.fstat(draft.fileno()).st_size
             if self._published:
                 self._published.require_current()
+                if self._is_fuse:
+                    self._fill_hole(draft)
             if self._hole and self._published:
                 self._published.add(draft.fileno(), self._hole, size)
                 self._drop_draft()
@@ -144,7 +161,7 @@ class PosixWritableFile(EditableWriter, ForkAware):
 
     def close(self) -> None:
         try:
-            self.sync()
+            self._publish()
         finally:
             self.discard()
 
