@@ -8,6 +8,7 @@ from typing import Any
 from tffs.backends.appendable import AppendShortcuts, shortcuts_of
 from tffs.core.backend import WritableFile, WriteOptions
 from tffs.errors import InvalidArgumentError, UnimplementedError
+from tffs.files.reader_lock import OneReaderAtATime
 from tffs.options import MIB
 
 Codec = Callable[..., Any]
@@ -35,12 +36,16 @@ def _codec(name: str) -> Codec:
     return codec
 
 
-class DecompressedFile(io.BufferedReader):
-    """Closes the file under it, which the codecs do not."""
+class DecompressedFile(OneReaderAtATime, io.BufferedReader):
+    """The binary file that `tffs.open` gives in mode `rb` with `compression`.
+
+    Threads may share it. It closes the file under it, which the codecs do not.
+    """
 
     def __init__(self, file: io.BufferedIOBase, compression: str) -> None:
         self._file = file
-        super().__init__(_codec(compression)(file, mode="r"))
+        io.BufferedReader.__init__(self, _codec(compression)(file, mode="r"))
+        self._share(io.BufferedReader)
 
     def close(self) -> None:
         with self._file:

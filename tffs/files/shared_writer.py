@@ -13,6 +13,7 @@ from tffs.core.backend import WritableFile, WriteOptions, inherited_writer
 from tffs.errors import AbortedError, CancelledError, FailedPreconditionError, StatusError
 from tffs.options import MIB
 from tffs.runtime.fork import ForkAware
+from tffs.runtime.log import log
 from tffs.runtime.records import RecordBuffer
 from tffs.runtime.signals import shielded
 
@@ -230,4 +231,4 @@ class SharedAppender(SharedWriter):
         try:
             yield
         except StatusError as error:
-            logging.getLogger("tffs").error("append failed: %s", error)
+            log(logging.ERROR, "append failed: %s", error)

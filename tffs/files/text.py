@@ -3,17 +3,28 @@
 import io
 from typing import Any
 
+from tffs.files.reader_lock import OneReaderAtATime
 from tffs.files.writable import WriteFile
 
 _FORWARDED = ("content_type", "metadata", "fixed_key_metadata", "fs", "blocksize", "autocommit")
 
 
-class TextReader(io.TextIOWrapper):
-    """The text file that `tffs.open` gives in mode `r`. It pickles with its position."""
+class TextReader(OneReaderAtATime, io.TextIOWrapper):
+    """The text file that `tffs.open` gives in mode `r`.
+
+    Threads may share it: each line goes to one of them, whole. It pickles with its position.
+
+    Example:
+        ```python
+        with tffs.open("gs://bucket/log.txt", "r") as log:
+            lines = list(log)
+        ```
+    """
 
     def __init__(self, file: Any, encoding: str, errors: str | None, newline: str | None) -> None:
-        super().__init__(file, encoding, errors, newline)
+        io.TextIOWrapper.__init__(self, file, encoding, errors, newline)
         self._arguments = (file, encoding, errors, newline)
+        self._share(io.TextIOWrapper)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return _reopen, (self._arguments, self.tell())

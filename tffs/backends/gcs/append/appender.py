@@ -29,6 +29,7 @@ from tffs.core.stat import Stat
 from tffs.net.retry import Attempts, Transient
 from tffs.options import MIB
 from tffs.runtime import workers
+from tffs.runtime.log import log
 from tffs.runtime.random_access import Coverage, Read, start_reads
 
 _REUPLOAD_STEP = 32 * MIB
@@ -154,7 +155,8 @@ class Appender:
     def _give_notice(self) -> None:
         if not self._has_given_notice:
             self._has_given_notice = True
-            logging.getLogger("tffs").warning(
+            log(
+                logging.WARNING,
                 "%r takes one write a second; waiting in line with %d or more other writers",
                 self._url,
                 self._turns.rivals,

@@ -22,6 +22,7 @@ from tffs.core.backend import WritableFile, WriteOptions, inherited_writer
 from tffs.errors import InternalError, StatusError
 from tffs.options import MIB
 from tffs.runtime.fork import ForkAware, PerProcess
+from tffs.runtime.log import log
 from tffs.runtime.records import RecordBuffer
 from tffs.runtime.signals import shielded
 from tffs.runtime.workers import Bell, check_cancelled, start_thread
@@ -172,7 +173,7 @@ class AppendQueue(ForkAware):
         self.failure, self._taken = failure, []
         self.waiting.take()
         if not is_heard:  # The program may never make the call that would raise it.
-            logging.getLogger("tffs").error("append failed: %s", failure)
+            log(logging.ERROR, "append failed: %s", failure)
 
     def _after_fork(self) -> None:
         self.inherited, self.failure = True, inherited_writer(self.url)
