@@ -1,12 +1,20 @@
 import gc
 import gzip
+import itertools
+import json
 import queue
 import threading
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
+from functools import partial
+from urllib.request import urlopen
 
 import pytest
+from tffs_emulator import Fault
 
 import tffs
 from tests.support import MIB, eventually, noise, run_python, start_python
+from tffs import errors
 
 
 def test_appends_create_and_then_add(root, fs):
@@ -151,3 +159,134 @@ def test_follow_notices_a_local_file_that_was_emptied_and_refilled(tmp_path):
     assert follower.take(3) == b"old"
     path.write_bytes(b"longer than before")
     assert follower.take(18) == b"longer than before"
+
+
+def append(url, data, **arguments):
+    with tffs.open(url, "ab", **arguments) as file:
+        file.write(data)
+
+
+@pytest.mark.parametrize("archive", ["log.1", "old/january"])
+@pytest.mark.parametrize("first", [b"", b"tick\n"])
+def test_follow_finishes_a_rotated_file_even_if_the_next_begins_alike(root, fs, archive, first):
+    fs.makedirs(f"{root}/old")
+    append(url := f"{root}/log", first)
+    threading.Timer(0.1, append, (url, b"tick\n")).start()
+    follower = Follower(url)
+    assert follower.take(len(first) + 5) == first + b"tick\n"
+    append(url, b"last\n")
+    fs.mv(url, f"{root}/{archive}")
+    append(url, new := first + b"tick\nlast\nnew\n")
+    assert follower.take(5 + len(new)) == b"last\n" + new
+
+
+def test_follow_finishes_another_programs_object_that_was_rotated(gcs, fs):
+    gcs.put("bucket", "log", b"1\n")
+    follower = Follower("gs://bucket/log")
+    assert follower.take(2) == b"1\n"
+    gcs.put("bucket", "log-of-others", b"0\n0\n")
+    gcs.put("bucket", "log.1", b"1\n2\n")
+    gcs.put("bucket", "log", b"3\n")
+    assert follower.take(4) == b"2\n3\n"
+
+
+def test_follow_waits_for_a_local_writer_that_has_not_noticed_the_rotation(tmp_path):
+    with open(tmp_path / "log", "ab", 0) as writer:
+        writer.write(b"1")
+        follower = Follower(tmp_path / "log")
+        assert follower.take(1) == b"1"
+        (tmp_path / "log").rename(tmp_path / "log.1")
+        (tmp_path / "log").touch()
+        threading.Timer(0.2, writer.write, (b"2",)).start()
+        assert follower.take(1) == b"2"
+    (tmp_path / "log").write_bytes(b"3")
+    assert follower.take(1) == b"3"
+
+
+def test_follow_takes_each_sync_of_a_new_file_as_growth(root, caplog):
+    pieces = [noise(size, size) for size in [10, 9000, 20, 70_000, 5000, 1, 6000] * 4]
+    with tffs.open(f"{root}/f", "wb") as file, ThreadPoolExecutor(1) as pool:
+        file.sync()
+        following = tffs.follow(f"{root}/f", interval=0.001)
+        writing = pool.submit(lambda: [(file.write(it), file.sync()) for it in pieces])
+        found = b""
+        while len(found) < sum(map(len, pieces)):
+            found += next(following)
+        writing.result()
+    assert (found, caplog.text) == (b"".join(pieces), "")
+
+
+def test_rotation_with_lost_replies_doubles_no_record_and_stops_no_writer(gcs, fs):
+    calls = ("upload", "upload_chunk", "compose")
+    gcs.inject(Fault("lost_reply", call=calls, name="log", times=None, probability=0.4))
+
+    def write(name):
+        with tffs.open("gs://bucket/log", "a") as log:
+            for number in range(8):
+                log.write(f"{name}{number}\n")
+                log.sync()
+
+    with ThreadPoolExecutor(3) as pool:
+        writers = [pool.submit(write, name) for name in "abc"]
+        for number in itertools.takewhile(lambda _: wait(writers, 0.1).not_done, range(10**6)):
+            with suppress(FileNotFoundError):
+                fs.mv("bucket/log", f"bucket/log.{number}")
+    assert [writer.exception() for writer in writers] == [None] * 3
+    found = b"".join(gcs.get("bucket", name) for name in gcs.names("bucket")).decode().split()
+    assert sorted(found) == [f"{name}{number}" for name in "abc" for number in range(8)]
+    assert gcs.faults_fired
+
+
+def test_appenders_outwait_their_timeout_while_the_queue_moves(gcs):
+    gcs.strict_limits = True
+    write = partial(append, "gs://bucket/log", storage_options={"retry_timeout": 2})
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(write, [b"a", b"b", b"c", b"d"]))
+    assert (bytes(sorted(gcs.get("bucket", "log"))), gcs.names("bucket")) == (b"abcd", ["log"])
+
+
+def test_an_append_sets_the_type_and_adds_to_the_metadata(gcs):
+    append("gs://bucket/log", b"1", metadata={"kept": "1", "changed": "1"})
+    append("gs://bucket/log", b"2", metadata={"changed": "2"}, content_type="text/plain")
+    append("gs://bucket/log", b"", metadata={"added": "3"})
+    stored = gcs.stat("bucket", "log")
+    assert (gcs.get("bucket", "log"), stored["contentType"]) == (b"12", "text/plain")
+    assert stored["metadata"].items() >= {"kept": "1", "changed": "2", "added": "3"}.items()
+
+
+def test_an_object_that_autoclass_has_cooled_can_be_appended_to(gcs):
+    gcs.create_bucket("auto", autoclass={"enabled": True})
+    with tffs.open("gs://auto/log", "ab", metadata={"a": "b"}) as log:
+        for piece in (b"1", b"2"):
+            log.write(piece)
+            log.sync()
+            gcs.cool("auto", "log")
+    append("gs://auto/log", b"3")
+    assert (gcs.get("auto", "log"), gcs.names("auto")) == (b"123", ["log"])
+    assert gcs.stat("auto", "log")["metadata"]["a"] == "b"
+
+
+def test_a_refusal_that_is_no_lost_race_is_raised_at_once(gcs):
+    gcs.put("bucket", "log", b"old")
+    gcs.inject(Fault("status", status=412, call="compose", times=None))
+    with pytest.raises(errors.FailedPreconditionError, match="412"):
+        append("gs://bucket/log", b"new")
+    assert (gcs.faults_fired, gcs.names("bucket")) == (1, ["log"])
+
+
+@pytest.mark.parametrize("keeps", [False, True])
+def test_a_versioned_bucket_keeps_no_temporary(gcs, keeps):
+    gcs.create_bucket("versioned", versioning={"enabled": True})
+    for piece in (b"1", b"2", b"3"):
+        append("gs://versioned/log", piece, storage_options={"append_keeps_generations": keeps})
+    with urlopen(f"{gcs.url}/storage/v1/b/versioned/o?versions=true") as reply:
+        names = [item["name"] for item in json.load(reply)["items"]]
+    assert (gcs.get("versioned", "log"), names) == (b"123", ["log"] * (3 if keeps else 1))
+
+
+def test_under_a_retention_policy_an_append_is_refused_and_leaves_nothing(gcs):
+    gcs.create_bucket("retained", retentionPolicy={"retentionPeriod": "3600"})
+    append("gs://retained/log", b"first")
+    with pytest.raises(PermissionError, match="retention policy"):
+        append("gs://retained/log", b"second")
+    assert (gcs.get("retained", "log"), gcs.names("retained")) == (b"first", ["log"])

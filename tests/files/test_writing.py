@@ -226,3 +226,78 @@ def test_a_transaction_publishes_all_or_nothing(root, fs):
     with fs.transaction:
         write_three()
     assert list(fs.cat(f"{root}/*").values()) == [b"old new", b"piped", b"new"]
+
+
+@pytest.mark.parametrize(
+    ("mode", "arguments"),
+    [
+        ("rb", {"encoding": "utf-8"}),
+        ("ab", {"newline": ""}),
+        ("r", {"metadata": {"a": "b"}}),
+        ("r", {"if_generation_match": 1}),
+        ("w", {"generation": 1}),
+        ("a", {"errors": "ignor"}),
+        ("a", {"encoding": "hex"}),
+        ("w", {"block_size": -1}),
+    ],
+)
+def test_an_argument_that_cannot_work_is_refused_by_name(root, fs, mode, arguments):
+    with pytest.raises(ValueError, match=next(iter(arguments))):
+        tffs.open(f"{root}/f", mode, **arguments)
+    assert not fs.exists(f"{root}/f")
+
+
+@pytest.mark.parametrize("mode", ["r", "w", "a"])
+def test_a_name_that_ends_in_a_slash_is_no_file(root, fs, mode):
+    fs.pipe_file(f"{root}/f", b"old")
+    with pytest.raises(IsADirectoryError):
+        tffs.open(f"{root}/f/", mode)
+    assert fs.cat_file(f"{root}/f") == b"old"
+
+
+def test_open_reads_a_generation_and_takes_an_options_object(gcs):
+    gcs.create_bucket("versioned", versioning={"enabled": True})
+    first = gcs.put("versioned", "f", b"first")["generation"]
+    gcs.put("versioned", "f", b"second")
+    arguments = {"storage_options": tffs.Options(retry_timeout=9), "block_size": MIB}
+    with tffs.open("gs://versioned/f", "r", generation=int(first), **arguments) as file:
+        assert file.read() == "first"
+    with pytest.raises(FileNotFoundError):
+        tffs.open("gs://versioned/f", generation=1)
+
+
+@pytest.mark.parametrize(("mode", "size"), [("w", 1), ("wb", 6 * MIB)])
+def test_metadata_can_be_set_until_the_file_is_closed(gcs, fs, mode, size):
+    def stored():
+        return fs.info("bucket/f")["contentType"], fs.info("bucket/f").get("metadata", {})
+
+    with tffs.open("gs://bucket/f", mode) as file:
+        file.write(new(mode) * size)
+        file.metadata, file.content_type = {"a": "1"}, "text/csv"
+        file.sync()
+        assert stored() == ("text/csv", {"a": "1"})
+        file.metadata.clear()
+        file.write(new(mode))
+    assert stored() == ("text/csv", {})
+    assert file.generation == gcs.stat("bucket", "f")["generation"]
+    with pytest.raises(ValueError, match="metadata"):
+        file.metadata = {"too": "late"}
+
+
+def test_a_local_writer_that_is_killed_leaves_what_some_sync_published(tmp_path):
+    program = """
+        import sys, tffs
+        with tffs.open(sys.argv[1], "wb") as file:
+            while True:
+                file.write(bytes(3_000_001))
+                file.sync()
+    """
+    sizes = set()
+    with start_python(program, tmp_path / "f") as writer:
+        eventually((tmp_path / "f").exists)
+        while len(sizes) < 6:
+            sizes.add((tmp_path / "f").stat().st_size)
+        writer.kill()
+    assert {size % 3_000_001 for size in {*sizes, (tmp_path / "f").stat().st_size}} == {0}
+    get_storage().backend("/").sweep_drafts(str(tmp_path))
+    assert os.listdir(tmp_path) == ["f"]

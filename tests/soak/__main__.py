@@ -1,5 +1,6 @@
-"""Eight processes append, overwrite, read and save under faults, while writers and the emulator
-are killed and restarted. Then every acknowledged byte must be there, exactly once.
+"""Nine processes append, overwrite, read and save under faults. Threads and signal handlers share
+files, a crowd appends to one object, writers get Ctrl-C or are killed, and the emulator is killed
+and restarted. Then every acknowledged byte must be there, exactly once.
 
 python -m tests.soak [--seconds 120] [--seed 0]
 """
@@ -8,12 +9,14 @@ import argparse
 import json
 import os
 import random
+import signal
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 from tests.soak import worker
@@ -31,6 +34,11 @@ FAULTS = [  # One request in ten, all told.
 ALLOWED_GROWTH = {"threads": 2, "descriptors": 8, "megabytes": 40}
 
 
+def prepare_signals():
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # Until a role has a handler for it.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # A shell's background job ignores it.
+
+
 class Soak:
     def __init__(self, folder, seed):
         self.folder, self.random = folder, random.Random(seed)
@@ -40,6 +48,8 @@ class Soak:
     def start_emulator(self, faults):
         flags = ["--scheme", "http", "--port", str(self.port), "--log-level", "error"]
         flags += ["--data", self.folder / "seed", "--filesystem-root", self.folder / "store"]
+        if self.kills["emulator"] % 3 == 2:
+            flags.append("--strict-limits")
         for fault in faults:
             endless = {"times": None, "seed": self.random.randrange(1 << 30)}
             flags += ["--fault", json.dumps(fault | endless)]
@@ -50,7 +60,17 @@ class Soak:
 
     def start_worker(self, slot):
         command = [sys.executable, "-m", "tests.soak.worker", self.folder, slot]
-        self.processes[slot] = subprocess.Popen(command)
+        self.processes[slot] = subprocess.Popen(command, preexec_fn=prepare_signals)
+
+    def interrupt(self, slot):
+        """Ctrl-C, which Python drops if it lands in a finalizer. Exit waits for flushed appends."""
+        for _ in range(2):
+            self.processes[slot].send_signal(signal.SIGINT)
+            with suppress(subprocess.TimeoutExpired):
+                status = self.processes[slot].wait(60)
+                assert status in (0, -signal.SIGINT), f"{slot} failed after Ctrl-C"
+                return
+        raise AssertionError(f"{slot} hangs after Ctrl-C")
 
     def kill(self, name):
         self.processes[name].kill()
@@ -62,12 +82,16 @@ class Soak:
             self.start_worker(slot)
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline:
-            time.sleep(self.random.uniform(1, 3))
+            for _ in range(self.random.randrange(5, 15)):
+                time.sleep(0.2)
+                signalled = self.random.choice(SURVIVORS + VICTIMS)
+                self.processes[signalled].send_signal(signal.SIGUSR1)
             for name, process in self.processes.items():
                 assert process.poll() is None, f"{name} failed"
             victim = "emulator" if self.kills.total() % 6 == 2 else self.random.choice(VICTIMS)
-            self.kill(victim)
-            self.kills[victim.partition("-")[0]] += 1
+            is_gentle = victim != "emulator" and self.random.random() < 0.4
+            self.interrupt(victim) if is_gentle else self.kill(victim)
+            self.kills["by Ctrl-C" if is_gentle else victim.partition("-")[0]] += 1
             self.start_emulator(FAULTS) if victim == "emulator" else self.start_worker(victim)
         (self.folder / "stop").touch()
         for slot in SURVIVORS + VICTIMS:
@@ -82,7 +106,7 @@ class Soak:
             worker.check_latest(self.folder, slot)
         for slot in sorted(SURVIVORS + VICTIMS):
             journal = Journal(self.folder, slot)
-            kinds = ("acknowledged", "overtaken", "corruption caught")
+            kinds = ("acknowledged", "signals handled", "overtaken", "corruption caught")
             counts = {kind: len(found) for kind in kinds if (found := journal.values(kind))}
             print(f"{slot}: {counts}")
             assert slot in VICTIMS or counts.get("acknowledged"), f"{slot} got nothing done"

@@ -3,14 +3,18 @@
 Each role is a generator that yields between operations. Any error that escapes fails the soak.
 """
 
+import atexit
 import itertools
 import os
 import random
+import signal
 import sys
 import time
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
+import numpy as np
 import psutil
 
 import tffs
@@ -19,24 +23,71 @@ from tests.soak.journal import Journal
 from tests.support import KIB
 from tffs.errors import AbortedError, NotFoundError, UnavailableError
 
-SURVIVORS = ("append-1", "overwrite-1", "save-1", "read-1")
+SURVIVORS = ("append-1", "crowd-1", "overwrite-1", "save-1", "read-1")
 VICTIMS = ("append-2", "append-3", "overwrite-2", "save-2")
+CROWD = 12
 
 
 def slots_of(role):
     return [slot for slot in SURVIVORS + VICTIMS if slot.startswith(role)]
 
 
+def on_signal(action):
+    """Have SIGUSR1 run `action` in the middle of whatever the main thread is doing."""
+
+    def handler(*_):
+        signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+        action()
+        signal.signal(signal.SIGUSR1, handler)
+
+    signal.signal(signal.SIGUSR1, handler)
+
+
+class Writer:
+    """One series of records. Several may share a file."""
+
+    def __init__(self, journal, name, log):
+        self.journal, self.name, self.log, self.count = journal, f"{name}@{os.getpid()}", log, 0
+
+    def write(self, records):
+        for _ in range(records):
+            self.log.write(contents.record(self.name, self.count))
+            self.log.flush()
+            self.count += 1
+        self.log.sync()
+        self.acknowledge()
+
+    def acknowledge(self):
+        self.journal.note("acknowledged", [self.name, self.count])
+
+
 def append(folder, slot):
-    journal, writer = Journal(folder, slot), f"{slot}@{os.getpid()}"
-    with tffs.open(contents.LOG, "ab") as log:
-        for number in itertools.count():
-            log.write(contents.record(writer, number))
-            log.flush()
-            if number % 5 == 4:
-                log.sync()
-                journal.note("acknowledged", [writer, number + 1])
+    """The main thread, two others and a signal handler share one file."""
+    journal = Journal(folder, slot)
+    with ThreadPoolExecutor(2) as pool, tffs.open(contents.LOG, "ab") as log:
+        main, handler, *others = (Writer(journal, f"{slot}.{it}", log) for it in range(4))
+        atexit.register(main.acknowledge)  # After Ctrl-C too, exit stores what was flushed.
+        on_signal(lambda: (handler.write(1), journal.note("signals handled", 1)))
+        try:
+            while True:
+                running = [pool.submit(other.write, 2) for other in others]
+                main.write(5)
+                for other in running:
+                    other.result()
                 yield
+        finally:
+            signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+
+
+def crowd(folder, slot):
+    """Many files on one object, all committing at once."""
+    journal = Journal(folder, slot)
+    with ExitStack() as stack, ThreadPoolExecutor(CROWD) as pool:
+        logs = [stack.enter_context(tffs.open(contents.LOG, "ab")) for _ in range(CROWD)]
+        writers = [Writer(journal, f"{slot}.{number}", log) for number, log in enumerate(logs)]
+        while True:
+            list(pool.map(lambda writer: writer.write(1), writers))
+            yield
 
 
 def overwrite(folder, slot):
@@ -53,6 +104,12 @@ def overwrite(folder, slot):
 
 def save(folder, slot):
     journal, manager = Journal(folder, slot), tffs.CheckpointManager(contents.run_url(slot), keep=2)
+
+    def save_on_preemption():
+        tffs.save(f"gs://bucket/preempted/{slot}.safetensors", {"w": np.ones(1000)})
+        journal.note("signals handled", 1)
+
+    on_signal(save_on_preemption)
     for step in itertools.count(journal.highest("begun") + 1):
         journal.note("begun", step)
         manager.save(step, contents.state(step))
@@ -63,8 +120,9 @@ def save(folder, slot):
 def check_log(folder):
     wanted = {
         writer: count
-        for slot in slots_of("append")
+        for slot in slots_of("append") + slots_of("crowd")
         for writer, count in Journal(folder, slot).values("acknowledged")
+        if count
     }
     if not wanted:
         return 0
@@ -108,23 +166,25 @@ def read(folder, slot):
 
 
 def main(folder, slot):
-    roles = {role.__name__: role for role in (append, overwrite, save, read)}
+    roles = {role.__name__: role for role in (append, crowd, overwrite, save, read)}
     journal, process = Journal(folder, slot), psutil.Process()
     while True:  # Before its first contact, a client takes an outage for a wrong address.
         with suppress(UnavailableError):
             tffs.gfile.exists(contents.LOG)
             break
-    for _ in roles[slot.partition("-")[0]](folder, slot):
-        time.sleep(random.uniform(0.05, 0.2))
-        usage = {
-            "threads": process.num_threads(),
-            "descriptors": process.num_fds(),
-            "megabytes": process.memory_info().rss >> 20,
-        }
-        journal.note("usage", usage)
-        if (folder / "stop").exists():
-            return
+    with closing(roles[slot.partition("-")[0]](folder, slot)) as operations:
+        for _ in operations:
+            time.sleep(random.uniform(0.05, 0.2))
+            usage = {
+                "threads": process.num_threads(),
+                "descriptors": process.num_fds(),
+                "megabytes": process.memory_info().rss >> 20,
+            }
+            journal.note("usage", usage)
+            if (folder / "stop").exists():
+                return
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2])
+    with suppress(KeyboardInterrupt):
+        main(Path(sys.argv[1]), sys.argv[2])
