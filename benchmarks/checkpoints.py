@@ -1,6 +1,6 @@
 """The tensor runtime's speed and memory, on the 1 GB model of `benchmarks.load`.
 
-python -m benchmarks.checkpoints [formats] [local] [tiny] [shard] [memory] [distributed]
+python -m benchmarks.checkpoints [formats] [local] [tiny] [shard] [saving] [memory] [distributed]
 """
 
 import os
@@ -8,10 +8,12 @@ import sys
 import tempfile
 import zlib
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from benchmarks.harness import (
+    RUNS,
     Clock,
     client_environment,
     compare,
@@ -24,7 +26,9 @@ from benchmarks.harness import (
 from benchmarks.load import with_runai_tuned, write_model
 
 SAFETENSORS, TORCH, BUNDLE, DISTRIBUTED = "model.safetensors", "model.pt", "model.ckpt", "run"
+GGUF = "model.gguf"
 BUCKET = "gs://bucket"
+LINK = 1250e6  # Bytes a second, on the cloud profile.
 TINY_COUNT, TINY_SHAPE = 40_000, (16, 64)
 MEMORY_LIMIT_MB = 300
 
@@ -63,6 +67,10 @@ def tffs_torch_file(clock: Clock, folder: str, checksum: int) -> None:
 
 def tffs_bundle(clock: Clock, folder: str, checksum: int) -> None:
     load(clock, f"{folder}/{BUNDLE}", checksum)
+
+
+def tffs_gguf(clock: Clock, folder: str, checksum: int) -> None:
+    load(clock, f"{folder}/{GGUF}", checksum)
 
 
 def tffs_to_torch(clock: Clock, folder: str, checksum: int) -> None:
@@ -167,6 +175,36 @@ def save_transposed(clock: Clock, checksum: int) -> None:
     assert checksum_of(array.T.copy() for array in saved) == checksum
 
 
+def save_to_stand(clock: Clock, folder: str, transposed: bool = False, **options: Any) -> None:
+    """The stand keeps only each object's size and CRC32C, so those are compared with a local save."""
+    import tffs
+    from tffs.core.checksums import crc32c
+    from tffs.storage import get_storage
+
+    tensors = tffs.load(f"{folder}/{SAFETENSORS}")
+    if transposed:
+        tensors = {name: array.T for name, array in tensors.items()}
+    url = f"{BUCKET}/{os.getpid()}/"
+    with clock:
+        tffs.save(url, tensors, **options)
+    if not options:
+        stored = get_storage().backend(url).stat_file(url + SAFETENSORS)
+        tffs.save(copy := Path(folder).parent / SAFETENSORS, tensors)
+        assert stored.crc32c == crc32c(copy.read_bytes())
+
+
+def safetensors_over_obstore(clock: Clock, folder: str) -> None:
+    import ml_dtypes  # noqa: F401
+    from obstore.store import GCSStore
+    from safetensors.numpy import load_file, save
+
+    tensors = load_file(f"{folder}/{SAFETENSORS}")
+    with clock:
+        options = {"base_url": os.environ["STORAGE_EMULATOR_HOST"], "bearer_token": "none"}
+        store = GCSStore("bucket", config=options, client_options={"allow_http": True})
+        store.put(f"{os.getpid()}/{SAFETENSORS}", save(tensors), max_concurrency=32)
+
+
 def convert(clock: Clock, checksum: int) -> None:
     import tffs
     from tffs.cli import main
@@ -204,17 +242,31 @@ class Model:
     """The model in every format, each written by the format's own library."""
 
     def __init__(self, scratch: Path) -> None:
+        import tffs
+
+        self.root, self.folder = scratch / "model", scratch / "model" / "bucket"
+        self.folder.mkdir(parents=True)
+        self.checksum = write_model(self.folder / SAFETENSORS)
+        with tffs.open_checkpoint(self.folder / SAFETENSORS) as checkpoint:
+            self.shapes = {name: entry.shape for name, entry in checkpoint.items()}
+            self.sizes = [entry.nbytes for entry in checkpoint.values()]
+
+    def write_other_formats(self) -> None:
+        import gguf
         import safetensors.torch
         import tensorflow as tf
         import torch
         import torch.distributed.checkpoint as dcp
 
-        self.root, self.folder = scratch / "model", scratch / "model" / "bucket"
-        self.folder.mkdir(parents=True)
-        self.checksum = write_model(self.folder / SAFETENSORS)
         tensors = safetensors.torch.load_file(self.folder / SAFETENSORS)
-        self.shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
-        self.sizes = [tensor.nbytes for tensor in tensors.values()]
+        writer = gguf.GGUFWriter(self.folder / GGUF, "llama")
+        for name, tensor in tensors.items():
+            bits = tensor.view(torch.uint8).numpy()
+            writer.add_tensor(name, bits, raw_dtype=gguf.GGMLQuantizationType.BF16)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
         torch.save(tensors, self.folder / TORCH)
         dcp.save(tensors, checkpoint_id=self.folder / DISTRIBUTED, no_dist=True)
         tf.raw_ops.SaveV2(
@@ -233,11 +285,12 @@ def formats(model: Model) -> None:
         "safetensors": tffs_safetensors,
         "torch file": tffs_torch_file,
         "bundle": tffs_bundle,
+        "GGUF": tffs_gguf,
         "torch.load over gcsfs": torch_load_over_gcsfs,
     }
     with reading_server(model.root, "cloud") as url:
         found = compare("formats, cloud", contenders, url, folder=BUCKET, checksum=model.checksum)
-    for name in ("torch file", "bundle"):
+    for name in ("torch file", "bundle", "GGUF"):
         for peer, limit in (("safetensors", 1.25), ("torch.load over gcsfs", 0.25)):
             verdict(f"{name} / {peer}", found[name].seconds / found[peer].seconds, limit)
     for name in ("safetensors", "torch file", "bundle"):
@@ -286,6 +339,19 @@ def shard(model: Model) -> None:
             verdict("eighths fetched", found["tffs"].extra, 1.2)
 
 
+def saving(model: Model) -> None:
+    contenders = {
+        "tffs.save": save_to_stand,
+        "tffs.save, 200 MB shards": partial(save_to_stand, max_shard_size="200MB"),
+        "tffs.save, all transposed": partial(save_to_stand, transposed=True),
+        "safetensors over obstore": safetensors_over_obstore,
+    }
+    with reading_server(model.root, "cloud") as url:
+        found = compare("saving, cloud", contenders, url, runs=min(RUNS, 3), folder=model.folder)
+    for name in list(contenders)[:2]:
+        verdict(f"{name} / the link", found[name].seconds / (sum(model.sizes) / LINK), 1.3)
+
+
 def memory(model: Model) -> None:
     contenders = {
         "stream": stream,
@@ -312,7 +378,7 @@ def distributed(model: Model) -> None:
     verdict("TffsReader / FsspecReader", ours / theirs, 0.333)
 
 
-ROWS = {row.__name__: row for row in (formats, local, tiny, shard, memory, distributed)}
+ROWS = {row.__name__: row for row in (formats, local, tiny, shard, saving, memory, distributed)}
 
 
 def main(names: list[str]) -> None:
@@ -320,6 +386,8 @@ def main(names: list[str]) -> None:
         sys.exit(f"no benchmark named {min(unknown)}; choose from {', '.join(ROWS)}")
     with tempfile.TemporaryDirectory() as scratch:
         model = Model(Path(scratch))
+        if set(names or ROWS) - {"tiny", "saving"}:
+            model.write_other_formats()
         for name in names or ROWS:
             ROWS[name](model)
 

@@ -6,12 +6,14 @@ been outlived by a later save, and of any number of rivals the last to publish s
 """
 
 import math
+import operator
 import os
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 from tffs.checkpoints.arrays.supply import Outgoing, Supply, into_shards
 from tffs.checkpoints.formats import shard_index
@@ -34,7 +36,7 @@ from tffs.errors import (
 from tffs.options import MIB
 from tffs.runtime.workers import run_each
 
-SHARDS_AT_ONCE = 4
+SHARDS_AT_ONCE = 8
 _INDEX_SUFFIX = ".index.json"
 
 
@@ -87,13 +89,21 @@ class Publication:
         backend.ensure_parent(self._single)
         litter.sweep(backend, self._folder, self._our_shard, self._shards_to_keep)
         if len(shards) == 1 and not self._wants_index:
-            old = self._read_index()
-            self._writer.write_file(backend, self._single, supply, supply.tensors, metadata)
-            litter.delete_version(backend, old.stat)
-            self._delete_shards(old.shards)
+            self._publish_single(supply, metadata)
         else:
             with litter.in_progress(backend, self._index):
                 self._publish_shards(supply, shards, metadata)
+
+    def _publish_single(self, supply: Supply, metadata: Mapping[str, str]) -> None:
+        old = _OldIndex(None)
+
+        def look() -> None:  # While the last parts go up, so that it costs no time.
+            nonlocal old
+            old = self._read_index()
+
+        self._writer.write_file(self._backend, self._single, supply, supply.tensors, metadata, look)
+        litter.delete_version(self._backend, old.stat)
+        self._delete_shards(old.shards)
 
     def _publish_shards(
         self, supply: Supply, shards: list[list[Outgoing]], metadata: Mapping[str, str]
@@ -108,9 +118,10 @@ class Publication:
             url = paths.join(self._folder, name)
             self._writer.write_file(backend, url, supply, named[name], metadata)
 
+        looks: list[Any] = [partial(litter.visible_file, backend, self._single), self._read_index]
         try:
             run_each(write_shard, named, SHARDS_AT_ONCE if supply.is_in_memory else 1)
-            old_single, old = litter.visible_file(backend, self._single), self._read_index()
+            old_single, old = run_each(operator.call, looks, backend.file_concurrency)
         except BaseException:
             with suppress(StatusError):
                 self._delete_shards(named)

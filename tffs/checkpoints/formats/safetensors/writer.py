@@ -1,6 +1,6 @@
 """Writing one safetensors file."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from functools import partial
 from typing import Any
@@ -55,8 +55,9 @@ def write_file(
     supply: Supply,
     tensors: Sequence[Outgoing],
     metadata: Mapping[str, str],
+    meanwhile: Callable[[], object] = lambda: None,
 ) -> tuple[bytes, int]:
-    """Returns the file's header and size."""
+    """Returns the file's header and size. `meanwhile` is called just before it is published."""
     # Gaps are illegal, so only this order keeps every tensor aligned.
     stored = sorted(tensors, key=lambda tensor: -tensor.dtype.itemsize)
     spans, size = {}, 0
@@ -88,6 +89,7 @@ def write_file(
                         writer.write(chunk.read(), borrow=True)
                     else:
                         writer.write_later(chunk.size, chunk.read)
+            meanwhile()
         return header, len(header) + size
 
     # These values come only once, so the data goes to a file of its own until the header is known.
@@ -100,6 +102,7 @@ def write_file(
             }
         with backend.open_writable(front) as writer:
             writer.write(header := header_with([found[name] for name in layout]))
+        meanwhile()
         backend.concatenate([backend.stat(front), backend.stat(body)], url, WriteOptions())
     finally:
         for temporary in (front, body):
