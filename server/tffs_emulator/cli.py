@@ -21,6 +21,8 @@ from tffs_emulator.startup import Startup
 if TYPE_CHECKING:
     from tffs_emulator.wire.server import Server
 
+_logger = logging.getLogger("tffs_emulator")
+_BOTH_HTTP_PORT = 8000
 _LOG_LEVELS = {
     "trace": logging.DEBUG,
     "debug": logging.DEBUG,
@@ -39,6 +41,9 @@ _STOP_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
 
 class _InThisProcess(Emulator):
     """No client shares the command's process, and a signal to it must reach the server."""
+
+    def _reject_idle(self, complaint: str) -> None:
+        _logger.warning("%s", complaint)  # fake-gcs-server starts with these, so we must too.
 
     def _launch(self, startup: Startup) -> "Server":
         from tffs_emulator.wire.server import Server
@@ -73,7 +78,7 @@ def _parse_fault(text: str) -> Fault:
 @_flag("scheme", "Protocol to serve.", type=click.Choice(SCHEMES), default="https")
 @_flag("host", "Address to listen on.", default="127.0.0.1")
 @_flag("port", "Port to listen on; 0 takes a free one.", type=_PORT, default=4443)
-@_flag("port-http", "Port for HTTP with --scheme both.", type=_PORT, default=8000)
+@_flag("port-http", f"Port for HTTP with --scheme both; {_BOTH_HTTP_PORT} by default.", type=_PORT)
 @_flag("data", "Load each folder in this one as a bucket.", type=_FOLDER)
 @_flag("filesystem-root", "Keep everything here, across restarts.", type=_FOLDER)
 @_flag(
@@ -129,13 +134,15 @@ def main(
     filesystem_root: str | None,
     log_level: str,
     no_md5: bool,
+    port_http: int | None,
     faults: tuple[Fault, ...],
     **settings: Any,
 ) -> None:
     """Emulate Google Cloud Storage. Prints its URL once it is ready."""
-    logger = logging.getLogger("tffs_emulator")
-    logger.addHandler(logging.StreamHandler())
-    logger.setLevel(_LOG_LEVELS[log_level])
+    _logger.addHandler(logging.StreamHandler())
+    _logger.setLevel(_LOG_LEVELS[log_level])
+    if port_http is None:
+        port_http = _BOTH_HTTP_PORT if settings["scheme"] == "both" else 0
     # Before any slow work: as process 1 of a container, a signal with no handler is ignored.
     for number in _STOP_SIGNALS:
         # Like Ctrl-C, so that the temporary folder is removed. nohup's choice stands.
@@ -146,6 +153,7 @@ def main(
             emulator = _InThisProcess(
                 filesystem_root=filesystem_root if backend == "filesystem" else None,
                 md5=not no_md5,
+                port_http=port_http,
                 **settings,
             )
             for fault in faults:
@@ -157,6 +165,6 @@ def main(
         for url in emulator.urls:
             click.echo(url)
             # Container setups written for fake-gcs-server wait for this line.
-            logger.info("server started at %s", url)
+            _logger.info("server started at %s", url)
         while True:
             time.sleep(0.2)  # A signal that lands on another thread does not end a sleep.

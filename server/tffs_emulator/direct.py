@@ -9,8 +9,9 @@ from tffs_emulator.api.messages import OCTETS
 from tffs_emulator.api.objects import describe_object
 from tffs_emulator.controls import Controls
 from tffs_emulator.store import Store, rules, seeds
+from tffs_emulator.store.acls import BUCKET_ROLES, OBJECT_ROLES, checked_acl
 from tffs_emulator.store.objects import StoredObject, Target
-from tffs_emulator.values import Json, parse_json
+from tffs_emulator.values import Json, expect, parse_json
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,10 +25,12 @@ class DirectAccess:
 
     def create_bucket(self, resource: Json) -> Json:
         given = _checked(resource, {"name", "location", *rules.BUCKET_FIELDS})
+        given |= _acl(given, "acl", BUCKET_ROLES) | _acl(given, "defaultObjectAcl", OBJECT_ROLES)
         return describe_bucket(self.store.buckets.create(given), self.origin)
 
     def put(self, bucket: str, name: str, data: bytes, resource: Json) -> Json:
         given = _checked(resource, {"storageClass", "kmsKeyName", *rules.OBJECT_FIELDS})
+        given |= _acl(given, "acl", OBJECT_ROLES)
         target = Target(bucket, name, rules.new_object_fields({"contentType": OCTETS} | given))
         stored = seeds.put(self.store, target, [data], md5=self.controls.md5)
         return self._describe(stored)
@@ -55,6 +58,11 @@ class DirectAccess:
     def _describe(self, stored: StoredObject) -> Json:
         bucket = self.store.buckets.get(stored.resource["bucket"])
         return describe_object(stored.resource, bucket, self.origin)
+
+
+def _acl(given: Json, field: str, roles: tuple[str, ...]) -> Json:
+    entries = expect(given.get(field), list, field)
+    return {field: checked_acl(entries, roles)} if entries else {}
 
 
 def _checked(resource: Json, writable: set[str]) -> Json:

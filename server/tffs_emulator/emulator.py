@@ -5,6 +5,7 @@ import functools
 import importlib.util
 import json
 import os
+import re
 import tempfile
 from collections.abc import Iterable, Sequence
 from operator import attrgetter, methodcaller
@@ -30,10 +31,14 @@ if TYPE_CHECKING:
 _Path = str | os.PathLike[str]
 
 SCHEMES = ("http", "https", "both")
+_EVENTS = ("finalize",)
 
 
 class Emulator:
     """A GCS server in a child process. Use it in a `with` block, or call `start` and `stop`.
+
+    Threads may share it. `create_bucket`, `put` and the methods that read the store go around
+    faults, limits, permissions, the token and the request log.
 
     Args:
         port: The port to listen on; 0 takes a free one.
@@ -49,12 +54,31 @@ class Emulator:
         denied: Permissions to take away from that role, such as "storage.buckets.*".
         quirks: Ways to answer differently, such as "hide_missing".
         md5: Whether uploads get an MD5 that nobody asked to have checked. It is most of their cost.
+        host: The address to listen on.
+        port_http: The port for HTTP, with scheme "both".
         external_url: The base of links in replies, in place of the request's Host.
         public_host: Requests to BUCKET.public_host are XML calls on that bucket.
         location: The location of a bucket that is created without one.
         cors_headers: Allow browsers of any origin, with these request headers beside the usual.
         cert_location: A PEM certificate for HTTPS, in place of a self-signed one.
         private_key_location: Its key, unless that is in the same file.
+        event_pubsub_project_id: Publish events to PUBSUB_EMULATOR_HOST, in this project.
+        event_pubsub_topic: The topic for those events.
+        event_bucket: Publish only this bucket's events.
+        event_object_prefix: Publish only the events of names that start so.
+        event_list: The events to publish, of "finalize", "delete", "metadataUpdate" and "archive".
+
+    Raises:
+        ValueError: An argument is invalid, or would have no effect beside the others.
+
+    Example:
+        ```python
+        with Emulator(profile="cloud") as gcs:
+            gcs.create_bucket("data")
+            gcs.put("data", "a.txt", b"hello")
+            fs = fsspec.filesystem("tffs", endpoint_url=gcs.url, token="anon")
+            assert fs.cat_file("data/a.txt") == b"hello"
+        ```
     """
 
     def __init__(
@@ -83,26 +107,39 @@ class Emulator:
         event_pubsub_topic: str | None = None,
         event_bucket: str = "",
         event_object_prefix: str = "",
-        event_list: Iterable[str] = ("finalize",),
+        event_list: Iterable[str] = _EVENTS,
     ) -> None:
         if scheme not in SCHEMES:
             raise ValueError(f"unknown scheme {scheme!r}; choose from {', '.join(SCHEMES)}")
-        if not (0 <= port <= 65535 and 0 <= port_http <= 65535):
-            raise ValueError("a port must be from 0 to 65535")
+        for name, number in {"port": port, "port_http": port_http}.items():
+            if not isinstance(number, int) or not 0 <= number <= 65535:
+                raise ValueError(f"{name}: a port must be from 0 to 65535, not {number!r}")
+        texts = {"host": host, "public_host": public_host, "location": location}
+        texts |= {"event_bucket": event_bucket, "event_object_prefix": event_object_prefix}
+        for name, text in texts.items():
+            if not isinstance(text, str):
+                raise ValueError(f"{name} must be a string, not {text!r}")
         if private_key_location and not cert_location:
             raise ValueError("a private key needs its certificate")
+        events = as_names(event_list, "event_list")
+        if port_http and scheme != "both":
+            self._reject_idle("port_http has no effect unless the scheme is both")
+        if cert_location and scheme == "http":
+            self._reject_idle("cert_location has no effect unless the scheme is https or both")
+        if not event_pubsub_topic and (event_bucket or event_object_prefix or events != _EVENTS):
+            self._reject_idle("the event settings have no effect without event_pubsub_topic")
         self._controls = Controls(
             Network(profile),
-            strict_limits=strict_limits,
+            strict_limits=_switch("strict_limits", strict_limits),
             token=checked_token(token),
             access=Access(role, as_names(denied, "denied")),
             quirks=checked_quirks(as_names(quirks, "quirks")),
-            md5=md5,
+            md5=_switch("md5", md5),
             data=_optional_path(data),
             external_url=checked_external_url(external_url),
             public_host=public_host,
             location=location,
-            cors_headers=None if cors_headers is None else tuple(cors_headers),
+            cors_headers=None if cors_headers is None else _header_names(cors_headers),
         )
         self._startup = Startup(
             host,
@@ -117,14 +154,21 @@ class Emulator:
                 event_pubsub_topic,
                 event_bucket,
                 event_object_prefix,
-                as_names(event_list, "event_list"),
+                events,
             ),
         )
         self._server: HostedServer | Server | None = None
         self._owner = os.getpid()
 
     def start(self) -> Self:
-        """Start serving. The emulator is ready when this returns."""
+        """Start serving. The emulator is ready when this returns.
+
+        Raises:
+            OSError: The port is taken, or a file or folder cannot be used.
+            ValueError: `filesystem_root` is in use, damaged, or of an unknown version.
+            ModuleNotFoundError: The `emulator` extra is not installed.
+            RuntimeError: It is already running.
+        """
         if self._server:
             raise RuntimeError("the emulator is already running")
         _require("aiohttp")
@@ -157,16 +201,42 @@ class Emulator:
         """One URL for each scheme served."""
         return list(self._running().urls)
 
-    # These go around faults, limits, permissions, the token and the request log.
-
     def create_bucket(self, name: str, **resource: Any) -> dict[str, Any]:
-        """Create a bucket with these fields of the JSON API, and return its resource."""
+        """Create a bucket, and return its resource.
+
+        Args:
+            name: The bucket's name.
+            **resource: Writable fields of the JSON API's bucket.
+
+        Raises:
+            ValueError: It exists, a field is unknown, or GCS would refuse the name or a value.
+
+        Example:
+            ```python
+            gcs.create_bucket("history", versioning={"enabled": True})
+            ```
+        """
         return dict(self._call("create_bucket", _plain(resource | {"name": name})))
 
     def put(
         self, bucket: str, name: str, data: bytes | bytearray | memoryview, **resource: Any
     ) -> dict[str, Any]:
-        """Write an object with these fields of the JSON API, and return its resource."""
+        """Write an object, and return its resource.
+
+        Args:
+            bucket: A bucket that exists.
+            name: The object's name.
+            data: Its bytes.
+            **resource: Writable fields of the JSON API's object.
+
+        Raises:
+            ValueError: There is no such bucket, a field is unknown, or GCS would refuse the write.
+
+        Example:
+            ```python
+            gcs.put("data", "a.csv", b"1,2", contentType="text/csv", metadata={"k": "v"})
+            ```
+        """
         flat = data if type(data) is bytes else memoryview(data).tobytes()
         return dict(self._call("put", bucket, name, flat, _plain(resource)))
 
@@ -181,19 +251,51 @@ class Emulator:
         return resource
 
     def names(self, bucket: str) -> list[str]:
-        """The names of the bucket's live objects, in order."""
+        """The names of the bucket's live objects, in order.
+
+        Raises:
+            ValueError: There is no such bucket.
+        """
         return list(self._call("names", bucket))
 
     def folders(self, bucket: str) -> list[str]:
-        """The names of a hierarchical bucket's folders, in order. Each ends in a slash."""
+        """The names of a hierarchical bucket's folders, in order. Each ends in a slash.
+
+        Raises:
+            ValueError: There is no such bucket.
+        """
         return list(self._call("folders", bucket))
 
     def cool(self, bucket: str, name: str, storage_class: str = "NEARLINE") -> dict[str, Any]:
-        """Move an object to a colder class within its generation, as Autoclass does."""
+        """Move an object to a colder class within its generation, as Autoclass does.
+
+        Args:
+            bucket: The object's bucket.
+            name: The object's name.
+            storage_class: Its class from now on.
+
+        Returns:
+            Its resource.
+
+        Raises:
+            ValueError: There is no such object or class.
+        """
         return dict(self._call("cool", bucket, name, storage_class))
 
     def inject(self, fault: Fault) -> None:
-        """Add a fault. Of several that match a request, the oldest fires."""
+        """Add a fault. Of several that match a request, the oldest fires.
+
+        Args:
+            fault: What goes wrong, and with which requests.
+
+        Raises:
+            TypeError: `fault` is not a `Fault`.
+
+        Example:
+            ```python
+            gcs.inject(Fault("lost_reply", call="upload"))
+            ```
+        """
         if not isinstance(fault, Fault):
             raise TypeError(f"expected a Fault, not {fault!r}")
         self._invoke("faults.add", fault)
@@ -223,14 +325,16 @@ class Emulator:
 
     @property
     def strict_limits(self) -> bool:
+        """Whether a name takes one write a second. Can be set while the emulator runs."""
         return bool(self._steer(attrgetter("strict_limits")))
 
     @strict_limits.setter
     def strict_limits(self, value: bool) -> None:
-        self._invoke("__setattr__", "strict_limits", bool(value))
+        self._invoke("__setattr__", "strict_limits", _switch("strict_limits", value))
 
     @property
     def token(self) -> str | None:
+        """The bearer token that requests must carry. Can be set while the emulator runs."""
         token: str | None = self._steer(attrgetter("token"))
         return token
 
@@ -240,6 +344,7 @@ class Emulator:
 
     @property
     def profile(self) -> str:
+        """The network that is imitated. Can be set while the emulator runs."""
         return str(self._steer(attrgetter("network.name")))
 
     @profile.setter
@@ -273,6 +378,9 @@ class Emulator:
     def quirks(self, names: Iterable[str]) -> None:
         self._invoke("__setattr__", "quirks", checked_quirks(as_names(names, "quirks")))
 
+    def _reject_idle(self, complaint: str) -> None:
+        raise ValueError(complaint)
+
     def _launch(self, startup: Startup) -> "HostedServer | Server":
         return HostedServer(startup, self._controls)
 
@@ -304,6 +412,20 @@ class Emulator:
 def _plain(resource: dict[str, Any]) -> dict[str, Any]:
     """`resource` in built-in types, which the server's process can be sure to know."""
     return dict(json.loads(json.dumps(resource)))
+
+
+def _switch(name: str, value: object) -> bool:
+    if isinstance(value, str):  # "false" is true.
+        raise ValueError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def _header_names(given: Iterable[str]) -> tuple[str, ...]:
+    names = tuple(" ".join(as_names(given, "cors_headers")).replace(",", " ").split())
+    for name in names:
+        if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII):
+            raise ValueError(f"cors_headers: {name!r} is not the name of a header")
+    return names
 
 
 def _optional_path(path: _Path | None) -> Path | None:

@@ -17,6 +17,12 @@ _ONLY_CALLS = {
     "short_ack": ("upload_chunk",),
     "empty_page": ("list",),
 }
+_ONLY_KINDS = {
+    "status": ("status",),
+    # Tests pass one `after` to each way of losing a reply, so lost_reply takes it too.
+    "after": ("cut", "stall", "corrupt", "slow", "lost_reply"),
+    "rate": ("slow",),
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,11 +35,20 @@ class Fault:
         name: An fnmatch pattern for the object's name (of a copy: the destination's).
         status: The HTTP status of a "status" fault.
         after: Bytes that pass before a cut, stall, corruption or slowdown. A shorter body does
-            not match.
+            not match. A lost_reply passes no byte, whatever this is.
         rate: Bytes a second of a "slow" fault.
         times: How often to fire; None is for ever.
         skip: How many matching requests to let through first.
         probability: The chance that a matching request is hit, drawn from `seed`.
+        seed: Makes those draws repeatable.
+
+    Raises:
+        ValueError: A field is invalid, or means nothing for this kind.
+
+    Example:
+        ```python
+        gcs.inject(Fault("cut", call="download", name="*.safetensors", after=1 << 20, times=3))
+        ```
     """
 
     kind: str
@@ -66,6 +81,12 @@ class Fault:
             _require_number(field, getattr(self, field), int, 0)
         if self.times is not None:
             _require_number("times", self.times, int, 1)
+        if self.call == ():
+            raise ValueError("a fault with an empty call would hit nothing; None is any call")
+        for setting in dataclasses.fields(self):
+            kinds = _ONLY_KINDS.get(setting.name, KINDS)
+            if self.kind not in kinds and getattr(self, setting.name) != setting.default:
+                raise ValueError(f"{setting.name} is only for a fault of {', '.join(kinds)}")
 
 
 def fault_from_json(document: Mapping[str, Any]) -> Fault:

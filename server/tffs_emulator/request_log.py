@@ -15,12 +15,20 @@ class RequestRecord:
     """One HTTP request. It is logged on arrival and filled in as it is served.
 
     Attributes:
+        method: The HTTP method.
         call: The call's name, as in `Fault.call`; empty if there is no such route.
+        bucket: The bucket's name; empty if there is none.
         name: The object's name (of a copy: the destination's); empty if there is none.
         status: The reply's status; 0 while there is none.
+        query: The URL's parameters, with upload ids, tokens and signatures redacted.
         range: The request's Range header, or an upload chunk's Content-Range.
         bytes_in: Bytes of the request's body that were read.
         bytes_out: Bytes of the reply's body that were handed to the connection.
+
+    Example:
+        ```python
+        downloaded = sum(r.bytes_out for r in gcs.requests if r.call == "download")
+        ```
     """
 
     method: str

@@ -91,3 +91,9 @@ def test_our_own_flags():
 def test_a_bad_flag_is_explained(flags, advice):
     result = subprocess.run([*COMMAND, *FREE_HTTP, *flags], capture_output=True, text=True)
     assert result.returncode and advice in result.stderr and "Traceback" not in result.stderr
+
+
+def test_flags_that_have_no_effect_are_named_and_it_starts():
+    with running(*FREE_HTTP, "-port-http", "1", "-event.bucket", "bucket") as (process, _):
+        assert "port_http has no effect" in process.stderr.readline()
+        assert "event settings have no effect" in process.stderr.readline()

@@ -1,3 +1,4 @@
+import inspect
 import os
 import ssl
 import subprocess
@@ -6,7 +7,7 @@ import sys
 import psutil
 import pytest
 import trustme
-from tffs_emulator import Emulator, Fault
+from tffs_emulator import Emulator, Fault, RequestRecord
 
 from tests.emulator.client import MIB, Client
 from tests.emulator.process import wait_until
@@ -67,10 +68,55 @@ def test_mistakes_are_value_errors(emulator):
         emulator.put("absent", "a", b"")
     with pytest.raises(ValueError, match="unknown field 'content_type'"):
         emulator.put("bucket", "a", b"", content_type="text/csv")
+    with pytest.raises(ValueError, match="Invalid entity"):
+        emulator.put("bucket", "a", b"", acl=[{"entity": "everyone", "role": "READER"}])
     with pytest.raises(ValueError, match="choose from loopback"):
         Emulator(profile="moon")
     with pytest.raises(ValueError, match="choose from http"):
         Emulator(scheme="ftp")
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"port": "4443"},
+        {"port_http": 8000},
+        {"cert_location": "server.pem"},
+        {"event_bucket": "bucket"},
+        {"event_list": "delete"},
+        {"strict_limits": "false"},
+        {"md5": "no"},
+        {"location": None},
+        {"cors_headers": ["X-A: b"]},
+    ],
+    ids=lambda given: min(given),
+)
+def test_an_argument_that_would_not_work_is_refused_by_name(given):
+    with pytest.raises(ValueError, match=min(given).partition("_")[0]):
+        Emulator(**given)
+
+
+@pytest.mark.parametrize(
+    ("kind", "field", "value"),
+    [("cut", "status", 500), ("status", "after", 9), ("stall", "rate", 9), ("cut", "call", [])],
+)
+def test_a_faults_field_that_would_do_nothing_is_refused_by_name(kind, field, value):
+    with pytest.raises(ValueError, match=field):
+        Fault(kind, **{field: value})
+
+
+def test_one_cors_header_may_be_given_as_a_string():
+    with Emulator(cors_headers="X-Mine") as emulator, Client(emulator.url) as api:
+        reply = api.send("OPTIONS", "/bucket/a", headers={"Origin": "http://app.invalid"})
+    assert reply.headers["Access-Control-Allow-Headers"].endswith(", X-Mine")
+
+
+def test_every_public_name_and_argument_is_explained():
+    members = [it for name, it in vars(Emulator).items() if not name.startswith("_")]
+    assert all(member.__doc__ for member in members)
+    for kind in (Emulator, Fault, RequestRecord):
+        assert "Example:" in kind.__doc__
+        assert all(f" {name}: " in kind.__doc__ for name in inspect.signature(kind).parameters)
 
 
 def test_stopping_leaves_no_file_or_socket_but_keeps_the_log(tmp_path, monkeypatch):

@@ -52,7 +52,7 @@ def seed(
     folders = []
     with _skip_if_refused(data):
         if not data.is_dir():
-            _logger.info("no data folder at %r", str(data))
+            _logger.warning("no data folder at %r", str(data))
             return
         folders = sorted(filter(Path.is_dir, data.iterdir()))
     if again:
