@@ -7,6 +7,8 @@ import json
 import re
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from urllib.parse import quote
 
 import pytest
 from tffs_emulator import Emulator
@@ -112,6 +114,28 @@ def test_a_folder_of_version_1_is_read_and_migrated(tmp_path):
         assert emulator.get("bucket", "a") == emulator.get("bucket", "b") == b"123456789"
     with database(tmp_path) as migrated:
         assert layout(migrated) == layout_2()
+
+
+def test_a_folder_that_the_first_release_wrote_opens_whole(tmp_path):
+    dumped = json.loads(Path(__file__).with_name("released_folder.json").read_text())
+    (tmp_path / BLOBS).mkdir()
+    for name, text in dumped["blobs"].items():
+        (tmp_path / BLOBS / name).write_text(text)
+    with database(tmp_path) as connection:
+        connection.executescript("".join(dumped["sql"]))
+        stored = [json.loads(row[0]) for row in connection.execute("SELECT resource FROM objects")]
+    with Emulator(filesystem_root=tmp_path) as emulator, Client(emulator.url) as api:
+        bodies = []
+        for resource in stored:
+            path = f"{BUCKETS}/{resource['bucket']}/o/{quote(resource['name'], safe='')}"
+            version = f"{path}?generation={resource['generation']}"
+            served = api.send("GET", f"{version}&projection=full").json
+            assert all(served[key] == resource[key] for key in resource.keys() - {"acl"})
+            bodies.append(api.send("GET", f"{version}&alt=media").body)
+        assert sorted(bodies) == [b"", b"kept", b"new", b"newodd", b"odd", b"old"]
+        assert api.send("DELETE", f"{BUCKETS}/retained/o/kept").status == 403
+        for bucket in ("history", "retained"):
+            assert api.send("PATCH", f"{BUCKETS}/{bucket}", {"labels": {"k": "v"}}).status == 200
 
 
 def test_a_new_folder_has_version_2(tmp_path):
