@@ -5,7 +5,9 @@ import logging
 import re
 import shlex
 import signal
+import socket
 import subprocess
+from pathlib import Path
 
 import pytest
 import requests
@@ -193,8 +195,8 @@ def test_without_the_permission_to_list_it_still_cleans_up(gcs):
 
 
 def test_a_silent_server_is_given_up_on_and_the_advice_cleans_up(gcs, monkeypatch):
-    monkeypatch.setattr(examination, "_CHECKS_END", 2)
-    monkeypatch.setattr(examination, "_SWEEP_SECONDS", 0.5)
+    monkeypatch.setattr(examination, "_IDLE_SECONDS", 0.5)
+    monkeypatch.setattr(examination, "_RETRY_SECONDS", 1.5)
     gcs.inject(Fault("stall", call="download", name="*/ranges-[0-9a-f]*", times=None))
     gcs.inject(Fault("status", call="delete", name="*/ranges-[0-9a-f]*", times=None))
     report = examine(status=1)
@@ -250,7 +252,21 @@ def test_a_missing_bucket_and_a_stranger_are_named(gcs):
     assert "HTTP 401" in access["detail"]
 
 
+def test_a_server_that_never_answers_fails_in_time(monkeypatch):
+    monkeypatch.setattr(examination, "_FACTS_END", 0.3)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setenv("STORAGE_EMULATOR_HOST", f"127.0.0.1:{silent.getsockname()[1]}")
+        assert named(examine(status=1), "fail") == {"access"}
+
+
 def test_bad_arguments_are_refused(gcs, tmp_path):
     assert "gs://bucket/prefix" in run("doctor", tmp_path, status=1).stderr
     assert "1KiB to 4GiB" in run("doctor", "gs://bucket", "--max-size", "0", status=2).stderr
     assert not gcs.requests and not list(tmp_path.iterdir())
+
+
+def test_the_manual_lists_each_check_and_marks_the_undocumented():
+    page = (Path(__file__).parents[2] / "docs/doctor.md").read_text()
+    for assumption, _ in CHECKS:
+        assert f"`{assumption.name}`" in page
+        assert (f"**`{assumption.name}`**" in page) != assumption.documented

@@ -150,4 +150,5 @@ def _traits(kind: BucketKind) -> list[str]:
 
 def _speed(rate: Rate) -> str:
     megabytes = rate.bytes_per_second / 1e6
-    return f"{megabytes:,.1f} MB/s for {readable_size(rate.size)}, at a width of {rate.streams}"
+    speed = f"{megabytes:,.1f}" if megabytes >= 1 else f"{megabytes:.3f}"
+    return f"{speed} MB/s for {readable_size(rate.size)}, at a width of {rate.streams}"

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 _Result = TypeVar("_Result")
 Check = Callable[["Probe"], str | None]
 
+OUTAGES = (errors.UnavailableError, errors.DeadlineExceededError)
+
 
 class Broken(Exception):
     """The server does not do what tffs assumes."""
@@ -50,7 +52,8 @@ class Assumption:
         except Broken as error:
             return self.failed(str(error))
         except errors.StatusError as error:
-            return self.failed(str(error.strerror))
+            is_outage = isinstance(error, OUTAGES) and error.http_status is None
+            return (self.untested if is_outage else self.failed)(str(error.strerror))
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             # Only the type is told, since the text may quote whatever the server sent.
             return self.failed(f"a reply is not as the API describes it ({type(error).__name__})")

@@ -25,7 +25,7 @@ from tffs.runtime.workers import run_each
 _FACTS_END, _RATES_END, _CHECKS_END = 12, 30, 45
 _SWEEP_SECONDS = 10
 _SETTLE_SECONDS = 1.0
-_RETRY_SECONDS = 6.0
+_IDLE_SECONDS, _RETRY_SECONDS = 5.0, 8.0
 _COSTLY_TO_READ = ("NEARLINE", "COLDLINE", "ARCHIVE")
 
 _ACCESS = Assumption(
@@ -47,7 +47,8 @@ class Examination:
     def __init__(self, url: str, options: Options, most: int, warn: Callable[[str], None]) -> None:
         if not url.startswith(paths.GCS):
             raise errors.InvalidArgumentError(url, "expected a bucket, as in gs://bucket/prefix")
-        self._api = Api(replace(options, retry_timeout=_RETRY_SECONDS), Counters())
+        impatient = replace(options, idle_timeout=_IDLE_SECONDS, retry_timeout=_RETRY_SECONDS)
+        self._api = Api(impatient, Counters())
         self._scratch, self._most, self._tell = Scratch(self._api, url), most, warn
         self._report = Report(url, self._api.endpoint)
         self._site: Site | None = None
@@ -56,7 +57,7 @@ class Examination:
         began = time.monotonic()
         try:
             self._examine(began)
-            may_have_given_up = time.monotonic() - began > _RETRY_SECONDS or not self._report.write
+            may_have_given_up = time.monotonic() - began > _IDLE_SECONDS or not self._report.write
             self._clean_up(is_settled=self._report.passed or not may_have_given_up)
         except BaseException:
             try:
@@ -69,7 +70,10 @@ class Examination:
         return self._report
 
     def _examine(self, began: float) -> None:
-        self._add(_ACCESS.judge(self._survey, began + _FACTS_END))
+        access = _ACCESS.judge(self._survey, began + _FACTS_END)
+        if access and access.status == "untested":
+            access = _ACCESS.failed(access.detail)
+        self._add(access)
         if not (site := self._site):
             return
         transfer: Check = partial(rates.measure, most=self._most)

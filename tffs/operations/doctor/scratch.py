@@ -10,6 +10,7 @@ from tffs.backends.gcs import hierarchy
 from tffs.backends.gcs.api import Api, bucket_path, object_path
 from tffs.backends.gcs.resources import Resource
 from tffs.core import paths
+from tffs.operations.doctor.assumptions import OUTAGES
 from tffs.runtime.workers import run_each
 
 _SWEEPS = 3
@@ -105,7 +106,7 @@ def _unless_refused() -> Iterator[None]:
     """A refusal is an answer, and the sweep goes on. An outage is none."""
     try:
         yield
-    except (errors.UnavailableError, errors.DeadlineExceededError, errors.CancelledError):
+    except (*OUTAGES, errors.CancelledError):
         raise
     except errors.StatusError:
         pass

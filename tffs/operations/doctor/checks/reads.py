@@ -42,7 +42,7 @@ def ranges(probe: Probe) -> None:
         require(answer.body == data[start:stop], f"bytes={span} brought other bytes")
 
 
-@assumption("Short and empty files may fail to open.", documented=False)
+@assumption("Short files may fail to open. Is a proxy in the way?", documented=False)
 def ranges_past_the_end(probe: Probe) -> None:
     """A range past the end gives 416, and a suffix longer than the object gives all of it."""
     url, data = probe.sample()
@@ -51,7 +51,7 @@ def ranges_past_the_end(probe: Probe) -> None:
     require(probe.download(url, f"-{len(data) + 9}").body == data, "a long suffix lost bytes")
 
 
-@assumption("Empty files may fail to open or to be written.", documented=False)
+@assumption("Empty files may fail to open or to be written. Avoid them here.", documented=False)
 def empty_objects(probe: Probe) -> str:
     """An empty object can be stored, and a range of it gives 416 or no bytes."""
     resource = probe.upload(url := probe.url())
@@ -73,7 +73,7 @@ def download_headers(probe: Probe) -> None:
     require(_crc_in(whole.headers) == crc_of(data), "x-goog-hash is missing or wrong")
 
 
-@assumption("Sound files will be reported as corrupt.", documented=False)
+@assumption("Sound files will be reported as corrupt. Is a proxy in the way?", documented=False)
 def range_checksums(probe: Probe) -> str:
     """The checksum on a ranged reply is absent, or is that of the whole object."""
     url, data = probe.sample()

@@ -60,7 +60,7 @@ def finished_sessions(probe: Probe) -> None:
     require(again["generation"] == stored["generation"], "it names another generation")
 
 
-@assumption("Bytes that are garbled on the way may be stored.")
+@assumption("A garbled upload may replace a sound file. Keep a copy of what you replace.")
 def session_checksums(probe: Probe) -> None:
     """A session whose last request has a wrong CRC32C stores nothing."""
     session = _Session(probe)

@@ -16,7 +16,7 @@ _RIVALS = 4
 _CLOCK_SLACK = 2.0
 
 
-@assumption("Bytes that are garbled on the way may be stored.")
+@assumption("A garbled upload may replace a sound file. Keep a copy of what you replace.")
 def upload_checksums(probe: Probe) -> None:
     """An upload with a wrong CRC32C stores nothing, and a stored object has the right one."""
     url = probe.url("wrong")
