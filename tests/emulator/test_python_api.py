@@ -3,6 +3,7 @@ import os
 import ssl
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -109,6 +110,15 @@ def test_one_cors_header_may_be_given_as_a_string():
     with Emulator(cors_headers="X-Mine") as emulator, Client(emulator.url) as api:
         reply = api.send("OPTIONS", "/bucket/a", headers={"Origin": "http://app.invalid"})
     assert reply.headers["Access-Control-Allow-Headers"].endswith(", X-Mine")
+
+
+def test_threads_that_share_it_each_get_their_own_answer(emulator):
+    def round_trip(number):
+        emulator.put("bucket", str(number), b"%d" % number * number)
+        return emulator.get("bucket", str(number))
+
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(round_trip, range(200))) == [b"%d" % n * n for n in range(200)]
 
 
 def test_every_public_name_and_argument_is_explained():
