@@ -76,8 +76,8 @@ def test_without_the_call_gcsfs_keeps_its_protocols(gcs):
 
 
 def test_what_tffs_lacks_is_refused_and_not_ignored(gcs):
-    with pytest.raises(errors.UnimplementedError, match="version_aware"):
-        GcsFileSystem(version_aware=True)
+    with pytest.raises(errors.UnimplementedError, match="session_kwargs"):
+        GcsFileSystem(session_kwargs={"proxy": "http://127.0.0.1:9"})
     with pytest.raises(errors.UnimplementedError, match="acl"):
         GcsFileSystem().open("bucket/f", "wb", acl="publicRead")
     with pytest.raises(errors.InvalidArgumentError, match="s3"):

@@ -4,6 +4,7 @@ Without them zarr would use asyncio's default executor, which has six threads on
 """
 
 from collections.abc import AsyncIterator, Callable, Coroutine
+from contextvars import copy_context
 from functools import partial
 from typing import Any
 
@@ -13,7 +14,9 @@ from tffs.runtime.workers import Batch, Pool
 
 def _awaitable(name: str) -> Callable[..., Coroutine[Any, Any, Any]]:
     async def method(self: "Awaiting", *args: Any, **kwargs: Any) -> Any:
-        return await self._in_thread(partial(getattr(self, name), *args, **kwargs))
+        return await self._in_thread(
+            partial(copy_context().run, getattr(self, name), *args, **kwargs)
+        )
 
     return method
 

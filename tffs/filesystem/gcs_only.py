@@ -1,122 +1,183 @@
 """The filesystem as a stand-in for gcsfs."""
 
-import re
+from collections.abc import Mapping
 from dataclasses import replace
-from datetime import UTC, datetime
-from typing import Any
-from urllib.parse import quote
+from typing import Any, NoReturn
 
 import fsspec
 
-from tffs.backends.gcs.resources import public_fields, timestamp
 from tffs.core import paths
 from tffs.core.backend import WriteOptions
 from tffs.core.paths import PathArgument
-from tffs.core.stat import Stat
 from tffs.errors import InvalidArgumentError, UnimplementedError
-from tffs.filesystem.base import Info
-from tffs.filesystem.core import TffsFileSystem
+from tffs.files.attributes import fixed_fields
+from tffs.files.readable import open_reader
+from tffs.files.text import TextReader
+from tffs.filesystem.base import check_choice
+from tffs.filesystem.core import TffsFileSystem as TffsFileSystem
+from tffs.filesystem.spellings import Generation, Name, split_generation
+from tffs.filesystem.stand_in.changes import GcsfsChanges, with_guessed_type
+from tffs.filesystem.stand_in.inflated import InflatedFile
+from tffs.filesystem.stand_in.markers import NoObjectError, stat_marker
+from tffs.filesystem.stand_in.options import CONSISTENCIES, refuse_acls, tffs_options
+from tffs.operations.contents import Slice
+from tffs.options import MIB
 
-_SCHEME = re.compile(r"^(?:gs|gcs)(?:://|::)")
-# They tune what tffs always does (checksums, fresh listings) or settles in its own way.
-_IGNORED_OPTIONS = (
-    "access",
-    "block_size",
-    "cache_timeout",
-    "cache_type",
-    "check_connection",
-    "consistency",
-    "loop",
-    "requests_timeout",
-    "secure_serialize",
-    "timeout",
+_POSITIONAL_OPTIONS = ("project", "access", "token")
+# They tune what tffs settles in its own way, and change no result.
+_GCSFS_HINTS = (
+    *("batchsize", "chunk_size", "concurrency", "finalize_on_close", "max_prefetch_size"),
+    *("timeout", "update_cache", "use_experimental_adaptive_prefetching"),
 )
-# Accepted only when empty: ignoring one would do something other than what was asked.
-_UNSUPPORTED = ("acl", "default_acl", "generation", "session_kwargs", "version_aware", "versions")
-_FIXED_KEYS = {
-    "cache_control": "cacheControl",
-    "content_disposition": "contentDisposition",
-    "content_encoding": "contentEncoding",
-    "content_language": "contentLanguage",
-    "custom_time": "customTime",
-}
 
 
 def register(protocol: str = "gs") -> None:
-    """Have fsspec serve `gs://` (or `gcs://`) with tffs in this process, in place of gcsfs."""
+    """Have fsspec serve `gs://` with tffs in this process, in place of gcsfs.
+
+    Args:
+        protocol: "gs" or "gcs". Call it once for each.
+
+    Raises:
+        ValueError: It is another protocol.
+
+    Example:
+        ```python
+        tffs.register("gs")
+        frame = pandas.read_parquet("gs://bucket/table.parquet")
+        ```
+    """
     if protocol not in GcsFileSystem.protocol:
         raise InvalidArgumentError(repr(protocol), "tffs can stand in for 'gs' and 'gcs'")
     fsspec.register_implementation(protocol, GcsFileSystem, clobber=True)
 
 
-class GcsFileSystem(TffsFileSystem):
-    """Every path is GCS, `/bucket/key` too, and gcsfs's options and `info` keys apply."""
+class GcsFileSystem(GcsfsChanges):
+    """Every path is GCS, `/bucket/key` too, and gcsfs's options, names and results apply.
+
+    Args:
+        project: For listing and creating buckets, and for requester pays.
+        access: "read_only" refuses every change to a bucket.
+        token: As in `tffs.Options`.
+        default_location: Where new buckets are to be.
+        **options: gcsfs's other options, and those of `TffsFileSystem`.
+
+    Raises:
+        ValueError: An option is unknown or out of range.
+        UnimplementedError: It asks for a feature of gcsfs that tffs lacks.
+
+    Example:
+        ```python
+        tffs.register("gs")
+        fs = fsspec.filesystem("gs", access="read_only", version_aware=True)
+        ```
+    """
 
     protocol = ("gs", "gcs")
-    _ignored_arguments = (
-        *TffsFileSystem._ignored_arguments,
-        *("batchsize", "concurrency", "consistency", "timeout"),
-    )
+    _ignored_arguments = (*TffsFileSystem._ignored_arguments, *_GCSFS_HINTS)
+    _inflates = True
 
     def __init__(
-        self, project: str | None = None, *, default_location: str | None = None, **options: Any
+        self,
+        project: str | None = None,
+        access: str = "full_control",
+        token: Any = None,
+        *,
+        default_location: str | None = None,
+        **options: Any,
     ) -> None:
-        _drop_unsupported(options)
-        if options.get("token") in ("browser", "cache"):
-            raise UnimplementedError("token", "run `gcloud auth application-default login` instead")
-        kept = {name: value for name, value in options.items() if name not in _IGNORED_OPTIONS}
-        super().__init__(project=project or None, **kept)
-        self.project, self._default_location = project, default_location
+        super().__init__(
+            **tffs_options({"project": project, "access": access, "token": token, **options})
+        )
+        self.project = self._storage.options.project
+        self.requester_pays = self._storage.options.requester_pays
+        self.default_location = default_location
+        self.default_block_size = options.get("block_size") or 5 * MIB
+        self.default_cache_type = options.get("cache_type")
+        self.consistency = options.get("consistency", "none")
+        self.cache_timeout, self.timeout = options.get("cache_timeout"), options.get("timeout")
 
-    @classmethod
-    def _strip_protocol(cls, path: Any) -> Any:
-        if isinstance(path, list):
-            return [cls._strip_protocol(each) for each in path]
-        return _SCHEME.sub("", paths.text_of(path)).strip("/")
-
-    def _describe(self, stat: Stat) -> Info:
-        info = super()._describe(stat)
-        info["bucket"] = paths.split_gcs(stat.url)[0]
-        if stat.is_dir:
-            info["storageClass"] = "DIRECTORY"
-        for key, field in (("mtime", "updated"), ("ctime", "timeCreated")):
-            if field in info:
-                info[key] = datetime.fromtimestamp(timestamp(info[field]), UTC)
-        return info
+    def _named_options(self) -> dict[str, Any]:
+        positional = dict(zip(_POSITIONAL_OPTIONS, self.storage_args, strict=False))
+        return positional | super()._named_options()
 
     def _write_options(self, arguments: dict[str, Any]) -> WriteOptions:
-        fields = _fixed_fields(arguments.pop("fixed_key_metadata", None))
+        fields = fixed_fields(arguments.pop("fixed_key_metadata", None))
         if key := arguments.pop("kms_key_name", None):
             fields["kmsKeyName"] = key
         return replace(super()._write_options(arguments), fields=fields)
 
     def _refuse(self, arguments: dict[str, Any]) -> None:
-        _drop_unsupported(arguments)
+        refuse_acls(arguments)
+        check_choice("consistency", arguments.pop("consistency", None), CONSISTENCIES)
+        for name in ("generation", "versions"):
+            if not arguments.get(name):
+                arguments.pop(name, None)
         super()._refuse(arguments)
 
-    def mkdir(self, path: PathArgument, create_parents: bool = True, **kwargs: Any) -> None:
-        """As in gcsfs, a folder that exists is no error."""
-        if paths.split_gcs(self._url(path))[1]:
-            self.makedirs(path)
-        else:
-            super().mkdir(path, location=kwargs.pop("location", self._default_location), **kwargs)
+    def _readable(self, path: PathArgument, generation: Generation = None) -> Name:
+        name = self._parse(path)
+        return name if name.is_folder and generation is None else self._file(path, generation)
 
-    def makedirs(self, path: PathArgument, exist_ok: bool = False) -> None:
-        """Do nothing, as gcsfs does: an object's name implies its folders."""
+    def _is_plain(self, path: PathArgument, arguments: dict[str, Any]) -> bool:
+        return not self._parse(path).is_folder and super()._is_plain(path, arguments)
+
+    def _slice(
+        self, path: PathArgument, start: int | None, end: int | None, arguments: dict[str, Any]
+    ) -> Slice:
+        url, is_folder, _ = self._parse(path)
+        if not is_folder:
+            return super()._slice(path, start, end, arguments)
+        marker = stat_marker(self._backend(), url)
+        return Slice(marker.url, known=marker)
+
+    def _open_file(self, name: Name, mode: str, options: WriteOptions, **settings: Any) -> Any:
+        if "w" in mode or "x" in mode:
+            options = with_guessed_type(options, self._name(name.url))
+        if name.is_folder:
+            marker = stat_marker(self._backend(), name.url)
+            file = _in_mode(open_reader(self._storage, marker.url, 0, marker), mode, settings)
+        else:
+            try:
+                file = super()._open_file(name, mode, options, **settings)
+            except IsADirectoryError:
+                raise NoObjectError(name.url, "it is a folder") from None
+        # A file that `compression` decompresses has no such attribute, and is not inflated twice.
+        if getattr(_binary(file), "content_encoding", None) == "gzip":
+            file = _in_mode(InflatedFile(file if "b" in mode else file.detach()), mode, settings)
+        vars(_binary(file)).update(
+            fs=self,
+            acl=None,
+            consistency=self.consistency,
+            timeout=None,
+            kms_key_name=options.fields.get("kmsKeyName"),
+            if_generation_match=options.if_version and int(options.if_version),
+        )
+        return file
 
     @property
     def buckets(self) -> list[str]:
-        return [name + "/" for name in self.ls("")]
+        """The project's buckets, each as `name/`."""
+        return [self._spelling(bucket) for bucket in self._backend().list_buckets()]
 
-    def split_path(self, path: PathArgument) -> tuple[str, str, None]:
-        return *paths.split_gcs(self._url(path)), None
+    @property
+    def base(self) -> str:
+        """The root of the JSON API."""
+        return self.url("bucket/key").partition("/download/")[0] + "/storage/v1/"
 
-    def url(self, path: PathArgument) -> str:
-        bucket, name = paths.split_gcs(self._url(path))
-        endpoint = self._storage.gcs.api.endpoint
-        return f"{endpoint}/download/storage/v1/b/{bucket}/o/{quote(name, safe='')}?alt=media"
+    @property
+    def on_google(self) -> bool:
+        """False for an emulator."""
+        return "torage.googleapis.com" in (self._storage.options.endpoint_url or self.base)
+
+    def split_path(self, path: PathArgument) -> tuple[str, str, str | None]:
+        """Give a path's bucket, its object's name, and with `version_aware` its generation."""
+        name = self._strip_protocol(path)
+        name, generation = split_generation(name) if self.version_aware else (name, None)
+        bucket, _, key = name.partition("/")
+        return bucket, key, generation
 
     def getxattr(self, path: PathArgument, attr: str) -> str:
+        """Give one value of an object's custom metadata, or raise KeyError."""
         return str(self.info(path).get("metadata", {})[attr])
 
     def setxattrs(
@@ -124,25 +185,40 @@ class GcsFileSystem(TffsFileSystem):
         path: PathArgument,
         content_type: str | None = None,
         content_encoding: str | None = None,
-        fixed_key_metadata: dict[str, str] | None = None,
+        fixed_key_metadata: Mapping[str, str] | None = None,
         **metadata: str | None,
     ) -> dict[str, str]:
         """Set custom metadata, or with None remove it, and return all that there is now."""
         named = {"contentType": content_type, "contentEncoding": content_encoding}
-        document: dict[str, Any] = {name: value for name, value in named.items() if value}
-        document |= _fixed_fields(fixed_key_metadata) | {"metadata": metadata}
-        stat = self._storage.gcs.patch(self._url(path), document)
-        return dict(public_fields(stat.details).get("metadata", {}))
+        document: dict[str, Any] = {name: it for name, it in named.items() if it is not None}
+        document |= fixed_fields(fixed_key_metadata) | {"metadata": metadata}
+        url = self._target_file(path)
+        if not paths.split(url)[1]:
+            raise NoObjectError(url, "it is a bucket")
+        return dict(self._describe(self._backend().patch(url, document)).get("metadata", {}))
+
+    def make_bucket_requester_pays(self, path: PathArgument, state: bool = True) -> None:
+        """Have a bucket bill its callers, or with False its owner again."""
+        if not self._backend().is_bucket(url := self._url(path)):
+            raise InvalidArgumentError(url, "expected a bucket's name alone")
+        self._backend().patch(url, {"billing": {"requesterPays": state}})
+
+    def invalidate_storage_layout_cache(self, bucket: str | None = None) -> None:
+        """Forget what is cached, as `invalidate_cache` does."""
+        self.invalidate_cache()
+
+    def call(self, method: str, path: str, *args: Any, **kwargs: Any) -> NoReturn:
+        """gcsfs's raw request, which tffs does not have."""
+        raise UnimplementedError("call", "tffs sends no raw requests; use google-cloud-storage")
 
 
-def _fixed_fields(given: dict[str, str] | None) -> dict[str, str]:
-    try:
-        return {_FIXED_KEYS[key]: value for key, value in (given or {}).items()}
-    except KeyError as error:
-        raise InvalidArgumentError("fixed_key_metadata", f"unknown key {error}") from None
+def _binary(file: Any) -> Any:
+    return getattr(file, "buffer", file)
 
 
-def _drop_unsupported(arguments: dict[str, Any]) -> None:
-    for name in _UNSUPPORTED:
-        if arguments.pop(name, None):
-            raise UnimplementedError(name, "tffs does not have this feature of gcsfs")
+def _in_mode(reader: Any, mode: str, settings: Mapping[str, Any]) -> Any:
+    if "b" in mode:
+        return reader
+    return TextReader(
+        reader, settings["encoding"] or "utf-8", settings["errors"], settings["newline"]
+    )

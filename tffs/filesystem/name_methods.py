@@ -1,116 +1,366 @@
 """The filesystem's methods that only look at names."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
 from fsspec.utils import tokenize
 
-from tffs.backends.gcs.buckets import list_buckets
-from tffs.backends.gcs.resources import timestamp
 from tffs.core import paths
 from tffs.core.backend import find_stat
 from tffs.core.paths import PathArgument
-from tffs.core.stat import Stat
-from tffs.errors import NotDirectoryError, NotFoundError
-from tffs.filesystem.base import Base, Info
+from tffs.core.stat import PinnedStat, Stat
+from tffs.errors import InvalidArgumentError, NotDirectoryError, NotFoundError
+from tffs.filesystem.base import ON_ERROR, Base, Info, Paths, check_choice, each_path
+from tffs.filesystem.spellings import FolderName, Generation, Name
 from tffs.operations import patterns, search
+from tffs.operations.copy_plans import Operand
 from tffs.runtime.workers import run_each
+
+Names = list[str] | dict[str, Info]
+Level = tuple[str, Names, Names]
 
 
 class Listing(Base):
-    def _stat(self, path: PathArgument) -> Stat:
+    """Describing, listing and searching."""
+
+    def _stat(self, path: PathArgument, generation: Generation = None) -> Stat:
         if self._is_top(path):
             return Stat(paths.GCS, is_dir=True)
-        url = self._url(path)
-        return self._storage.backend(url).stat(url)
+        name = self._parse(path) if generation is None else self._file(path, generation)
+        backend = self._backend(name.url)
+        stat = backend.stat_folder if name.is_folder else backend.stat
+        return self._pin(name) or stat(name.url)
 
-    def _find_stat(self, path: PathArgument) -> Stat | None:
+    def _find_stat(self, path: PathArgument, generation: Generation = None) -> Stat | None:
         """None for NOT_FOUND alone: an outage or a refusal is not an absence."""
         try:
-            return self._stat(path)
+            return self._stat(path, generation)
         except (FileNotFoundError, NotDirectoryError):
             return None
 
-    def _refresh(self, arguments: dict[str, Any]) -> None:
-        if arguments.get("refresh"):
-            self.invalidate_cache()
-        self._refuse(arguments)
+    def _operand(self, path: PathArgument, generation: Generation = None) -> Operand:
+        """A path as something to copy, move, delete or expand."""
+        name = self._parse(path) if generation is None else self._file(path, generation)
+        # A stripped name has no slash to ask for the folder's contents in its place.
+        return Operand(name.url, name.is_folder, self._pin(name), isinstance(path, FolderName))
 
-    def _listed(self, entries: Iterable[Stat], detail: bool) -> list[str] | dict[str, Info]:
+    def _spelling(self, entry: Stat) -> str:
+        """The name to list an entry under."""
+        name = self._name(entry.url)
+        return f"{name}#{entry.version}" if isinstance(entry, PinnedStat) else name
+
+    def _listed(self, entries: Iterable[Stat], detail: bool) -> Names:
         # Where a name is both, the file comes last and so wins, as in `info`.
         ordered = sorted(entries, key=lambda entry: (entry.url, not entry.is_dir))
-        by_name = {self._name(entry.url): entry for entry in ordered}
+        by_name = {self._spelling(entry): entry for entry in ordered}
         if detail:
             return {name: self._describe(entry) for name, entry in by_name.items()}
         return list(by_name)
 
-    def info(self, path: PathArgument, **kwargs: Any) -> Info:
-        self._refresh(kwargs)
-        return self._describe(self._stat(path))
+    def info(self, path: PathArgument, generation: Generation = None, **kwargs: Any) -> Info:
+        """Describe a file or folder. If a name is both, `name` is the file and `name/` the folder.
 
-    def exists(self, path: PathArgument, **kwargs: Any) -> bool:
-        self._refresh(kwargs)
-        return self._find_stat(path) is not None
+        Args:
+            path: A file, folder or bucket.
+            generation: Describe this generation of an object, live or not.
+            **kwargs: `refresh=True` passes over the stat cache.
+
+        Returns:
+            `name`, `size`, `type` and `mtime`, beside the object's resource or the disk's fields.
+
+        Raises:
+            FileNotFoundError: Nothing is there.
+            NotADirectoryError: The path ends in a slash, and only a file has that name.
+
+        Example:
+            ```python
+            generation = fs.info("bucket/key")["generation"]
+            ```
+        """
+        self._refuse(kwargs)
+        return self._describe(self._stat(path, generation))
+
+    def exists(self, path: PathArgument, generation: Generation = None, **kwargs: Any) -> bool:
+        """Tell whether a file or folder is there.
+
+        Args:
+            path: A file, folder or bucket. With a trailing slash, only a folder counts.
+            generation: Look for this generation of an object.
+            **kwargs: `refresh=True` passes over the stat cache.
+
+        Returns:
+            False only if it is certainly absent.
+
+        Raises:
+            OSError: An outage or a refusal hides the answer.
+
+        Example:
+            ```python
+            is_done = fs.exists("bucket/run/_SUCCESS")
+            ```
+        """
+        self._refuse(kwargs)
+        return self._find_stat(path, generation) is not None
 
     def lexists(self, path: PathArgument, **kwargs: Any) -> bool:
+        """As `exists`, but a local link that leads nowhere counts.
+
+        Args:
+            path: A file, folder, bucket or link.
+            **kwargs: As for `exists`.
+
+        Returns:
+            Whether the name is taken.
+
+        Example:
+            ```python
+            is_taken = fs.lexists("/data/latest")
+            ```
+        """
+        if self.exists(path, **kwargs):
+            return True
+        url, is_folder, _ = self._parse(path)
         try:
-            return self._is_top(path) or bool(search.stat_entry(self._storage, self._url(path)))
+            return not is_folder and self._backend(url).stat_entry(url).is_link
         except (FileNotFoundError, NotDirectoryError):
             return False
 
     def isfile(self, path: PathArgument) -> bool:
+        """Tell whether a file is there. A failure raises, as in `exists`.
+
+        Args:
+            path: The name to look at.
+
+        Returns:
+            False for a folder or nothing.
+
+        Example:
+            ```python
+            assert not fs.isfile("bucket/run/")
+            ```
+        """
         found = self._find_stat(path)
         return found is not None and not found.is_dir
 
     def isdir(self, path: PathArgument) -> bool:
+        """Tell whether a folder or bucket is there. A failure raises, as in `exists`.
+
+        Args:
+            path: The name to look at. End it in a slash if an object may have the same name.
+
+        Returns:
+            False for a file or nothing.
+
+        Example:
+            ```python
+            assert fs.isdir("bucket/run/")
+            ```
+        """
         found = self._find_stat(path)
         return found is not None and found.is_dir
 
-    def sizes(self, paths: list[PathArgument]) -> list[int]:
-        limit = self._storage.file_concurrency(map(self._url, paths))
-        return run_each(lambda path: self._stat(path).size, paths, limit)
+    def size(self, path: PathArgument) -> int:
+        """Tell a file's size.
+
+        Args:
+            path: The file.
+
+        Returns:
+            Bytes, and 0 for a folder.
+
+        Raises:
+            FileNotFoundError: Nothing is there.
+
+        Example:
+            ```python
+            is_empty = fs.size("bucket/key") == 0
+            ```
+        """
+        return self._stat(path).size
+
+    def sizes(self, paths: Sequence[PathArgument]) -> list[int]:
+        """Ask for several files' sizes at once.
+
+        Args:
+            paths: The files.
+
+        Returns:
+            Their sizes in bytes, in order.
+
+        Raises:
+            FileNotFoundError: One is missing.
+
+        Example:
+            ```python
+            total = sum(fs.sizes(["bucket/a", "bucket/b"]))
+            ```
+        """
+        if isinstance(paths, str | bytes):
+            raise InvalidArgumentError("paths", "must be a list of paths")
+        return self._for_each(self.size, list(paths))
+
+    def _for_each(self, task: Callable[[Any], Any], given: Sequence[PathArgument]) -> list[Any]:
+        limit = self._storage.file_concurrency(self._parse(path).url for path in given)
+        return run_each(task, given, limit)
 
     def modified(self, path: PathArgument) -> datetime:
+        """Tell when a file was last changed.
+
+        Args:
+            path: The file.
+
+        Returns:
+            A time in UTC.
+
+        Raises:
+            FileNotFoundError: Nothing is there.
+
+        Example:
+            ```python
+            age = datetime.now(UTC) - fs.modified("bucket/key")
+            ```
+        """
         return datetime.fromtimestamp(self._stat(path).mtime_ns / 1e9, UTC)
 
     def created(self, path: PathArgument) -> datetime:
-        details = self._stat(path).details
-        return datetime.fromtimestamp(
-            details.get("created") or timestamp(details.get("timeCreated")), UTC
-        )
+        """Tell when a local file, or an object's generation, was created.
+
+        Args:
+            path: The file.
+
+        Returns:
+            A time in UTC.
+
+        Raises:
+            FileNotFoundError: Nothing is there.
+
+        Example:
+            ```python
+            year = fs.created("bucket/key").year
+            ```
+        """
+        stat = self._stat(path)
+        return datetime.fromtimestamp(self._backend(stat.url).created(stat), UTC)
 
     def checksum(self, path: PathArgument) -> int:
-        """A number that changes when the content does: on GCS, the content's CRC32C."""
+        """Return a number that changes when a file's content does.
+
+        Args:
+            path: The file.
+
+        Returns:
+            On GCS, the content's CRC32C.
+
+        Raises:
+            FileNotFoundError: Nothing is there.
+
+        Example:
+            ```python
+            assert fs.checksum("bucket/a") == fs.checksum("bucket/copy-of-a")
+            ```
+        """
         stat = self._stat(path)
         return int(tokenize(stat.version), 16) if stat.crc32c is None else stat.crc32c
 
     def ukey(self, path: PathArgument) -> str:
+        """Return a key for caches, which stands for this version of this file.
+
+        Args:
+            path: The file.
+
+        Returns:
+            Hexadecimal digits.
+
+        Raises:
+            FileNotFoundError: Nothing is there.
+
+        Example:
+            ```python
+            is_stale = fs.ukey("bucket/key") != remembered
+            ```
+        """
         stat = self._stat(path)
         return str(tokenize(stat.url, stat.version))
 
-    def ls(self, path: PathArgument, detail: bool = False, **kwargs: Any) -> list[Any]:
-        prefix = kwargs.pop("prefix", "")
-        self._refresh(kwargs)
-        if self._is_top(path):
-            entries = list_buckets(self._storage.gcs.api)
-        else:
-            url = self._url(path)
-            try:
-                entries = list(self._storage.backend(url).list(url, prefix=prefix))
-            except NotDirectoryError:
-                entries = [self._stat(path)]
-        entries.sort(key=lambda entry: entry.url)
-        return [self._describe(entry) if detail else self._name(entry.url) for entry in entries]
+    def ls(
+        self,
+        path: PathArgument,
+        detail: bool = False,
+        prefix: str = "",
+        versions: bool = False,
+        *,
+        soft_deleted: bool = False,
+        **kwargs: Any,
+    ) -> list[str] | list[Info]:
+        """List a folder. A file lists as itself, and "" as the project's buckets.
 
-    def _below(self, url: str, maxdepth: int | None, withdirs: bool, prefix: str) -> list[Stat]:
+        Args:
+            path: A folder, bucket or file.
+            detail: Return what `info` does, in place of each name.
+            prefix: Keep only names that start with this.
+            versions: List each generation of each object, as `bucket/key#generation`.
+            soft_deleted: List, in that form, only the generations that `restore` can bring back.
+            **kwargs: `refresh=True` passes over the stat cache.
+
+        Returns:
+            Whole paths in order, without the scheme.
+
+        Raises:
+            FileNotFoundError: Nothing is there.
+
+        Example:
+            ```python
+            generations = [it["generation"] for it in fs.ls("bucket/key", True, versions=True)]
+            ```
+        """
+        self._refuse(kwargs)
+        if self._is_top(path):
+            buckets = self._backend().list_buckets()
+            entries = [it for it in buckets if self._name(it.url).startswith(prefix or "")]
+        elif versions or soft_deleted:
+            entries = self._versions(self._parse(path), False, prefix or "", soft_deleted)
+        else:
+            entries = self._children(self._parse(path), prefix or "")
+        return self._sorted(entries, detail)
+
+    def _sorted(self, entries: list[Stat], detail: bool) -> list[str] | list[Info]:
+        entries.sort(key=lambda entry: entry.url)
+        if detail:
+            return [self._describe(it) | {"name": self._spelling(it)} for it in entries]
+        return [self._spelling(entry) for entry in entries]
+
+    def _children(self, name: Name, prefix: str) -> list[Stat]:
+        if pinned := self._pin(name):
+            return [pinned]
         try:
-            found = search.find(self._storage, url, maxdepth, prefix)
+            return list(self._backend(name.url).list(name.url, prefix=prefix))
         except NotDirectoryError:
-            file = find_stat(self._storage.backend(url), url)
+            if name.is_folder:
+                raise
+            return [self._backend(name.url).stat(name.url)]
+
+    def _versions(self, name: Name, recursive: bool, prefix: str, soft_deleted: bool) -> list[Stat]:
+        found = self._backend(name.url).list_versions(
+            name.url, recursive=recursive, prefix=prefix, soft_deleted=soft_deleted
+        )
+        return [
+            entry
+            for entry in found
+            if not (name.is_folder and entry.url == name.url)
+            and name.generation in (None, entry.version)
+        ]
+
+    def _below(self, name: Name, maxdepth: int | None, withdirs: bool, prefix: str) -> list[Stat]:
+        if pinned := self._pin(name):
+            return [pinned]
+        try:
+            found = search.find(self._storage, name.url, maxdepth, prefix)
+        except NotDirectoryError:
+            file = not name.is_folder and find_stat(self._backend(name.url), name.url)
             return [file] if file else []
         if withdirs:
-            return [Stat(url, is_dir=True), *found] if found or not prefix else []
+            return [Stat(name.url, is_dir=True), *found] if found or not prefix else []
         return [entry for entry in found if not entry.is_dir]
 
     def find(
@@ -119,14 +369,47 @@ class Listing(Base):
         maxdepth: int | None = None,
         withdirs: bool = False,
         detail: bool = False,
+        *,
+        prefix: str = "",
+        versions: bool = False,
+        soft_deleted: bool = False,
         **kwargs: Any,
-    ) -> Any:
-        prefix = kwargs.pop("prefix", "")
-        self._refresh(kwargs)
+    ) -> Names:
+        """List all files below a folder, without following links.
+
+        Args:
+            path: A folder or bucket. A file finds itself, and a missing path nothing.
+            maxdepth: How many levels to go down.
+            withdirs: Include folders, this one too.
+            detail: Return a dict from each name to what `info` does.
+            prefix: Keep only names in `path` that start with this.
+            versions: As for `ls`.
+            soft_deleted: As for `ls`.
+            **kwargs: `refresh=True` passes over the stat cache.
+
+        Returns:
+            Whole paths in order, or a dict.
+
+        Raises:
+            ValueError: `maxdepth` is less than 1.
+
+        Example:
+            ```python
+            shards = fs.find("bucket/data", prefix="train-")
+            ```
+        """
+        self._refuse(kwargs)
+        name = self._parse(path)
+        search.check_depth(name.url, maxdepth)
         try:
-            return self._listed(self._below(self._url(path), maxdepth, withdirs, prefix), detail)
+            if not (versions or soft_deleted):
+                return self._listed(self._below(name, maxdepth, withdirs, prefix or ""), detail)
+            entries = self._versions(name, True, prefix or "", soft_deleted)
         except FileNotFoundError:
-            return self._listed([], detail)
+            entries = []
+        if maxdepth is not None:
+            entries = [it for it in entries if it.url.count("/", len(name.url)) <= maxdepth]
+        return self._listed([it for it in entries if withdirs or not it.is_dir], detail)
 
     def du(
         self,
@@ -136,8 +419,28 @@ class Listing(Base):
         withdirs: bool = False,
         **kwargs: Any,
     ) -> int | dict[str, int]:
-        self._refresh(kwargs)
-        entries = self._below(self._url(path), maxdepth, withdirs, "")
+        """Add up the sizes of the files below a folder.
+
+        Args:
+            path: A folder, bucket or file.
+            total: False gives each file's size.
+            maxdepth: How many levels to go down.
+            withdirs: Include folders.
+            **kwargs: `refresh=True` passes over the stat cache.
+
+        Returns:
+            Bytes, or a dict from each name to its bytes.
+
+        Raises:
+            FileNotFoundError: Nothing is there.
+
+        Example:
+            ```python
+            gigabytes = fs.du("bucket/run") / 1e9
+            ```
+        """
+        self._refuse(kwargs)
+        entries = self._below(self._parse(path), maxdepth, withdirs, "")
         if total:
             return sum(entry.size for entry in entries)
         return {self._name(entry.url): entry.size for entry in entries}
@@ -148,20 +451,39 @@ class Listing(Base):
         maxdepth: int | None = None,
         topdown: bool = True,
         on_error: str | Callable[[OSError], object] = "omit",
+        *,
+        detail: bool = False,
         **kwargs: Any,
-    ) -> Iterator[tuple[str, Any, Any]]:
-        """`on_error="omit"` passes over a missing folder, and over no other failure."""
-        detail, url = kwargs.pop("detail", False), self._url(path)
-        self._refresh(kwargs)
+    ) -> Iterator[Level]:
+        """Go through a tree as `os.walk` does. Removing names from the folders prunes it.
+
+        Args:
+            path: A folder or bucket.
+            maxdepth: How many levels to go down.
+            topdown: False yields a folder after those in it.
+            on_error: "omit" passes over a missing folder and raises any other failure, "raise"
+                raises all, and a function is called with each.
+            detail: Give dicts from each bare name to what `info` returns.
+            **kwargs: `refresh=True` passes over the stat cache.
+
+        Yields:
+            A folder's path, the bare names of its folders, and those of its files.
+
+        Raises:
+            ValueError: `on_error` is none of those, or `maxdepth` is less than 1.
+
+        Example:
+            ```python
+            for folder, folders, files in fs.walk("bucket/run"):
+                print(folder, len(files))
+            ```
+        """
+        url = self._url(path)
+        self._refuse(kwargs)
         search.check_depth(url, maxdepth)
+        handle = error_handler(on_error)
 
-        def handle(error: OSError) -> None:
-            if callable(on_error):
-                on_error(error)
-            elif on_error == "raise" or not isinstance(error, NotFoundError | NotDirectoryError):
-                raise error
-
-        def named(entries: list[Stat]) -> Any:
+        def named(entries: list[Stat]) -> Names:
             if detail:
                 return {paths.basename(entry.url): self._describe(entry) for entry in entries}
             return [paths.basename(entry.url) for entry in entries]
@@ -175,33 +497,106 @@ class Listing(Base):
             kept = set(names)  # The caller may have pruned them, as with os.walk.
             folders[:] = [entry for entry in folders if paths.basename(entry.url) in kept]
 
-    def glob(self, path: PathArgument, maxdepth: int | None = None, **kwargs: Any) -> Any:
-        detail, withdirs = kwargs.pop("detail", False), kwargs.pop("withdirs", True)
-        self._refresh(kwargs)
-        pattern, only_folders = self._operand(path)
-        found = patterns.glob(self._storage, pattern, maxdepth)
-        wanted = [it for it in found if (withdirs if it.is_dir else not only_folders)]
+    def glob(
+        self,
+        path: PathArgument,
+        maxdepth: int | None = None,
+        *,
+        detail: bool = False,
+        withdirs: bool = True,
+        **kwargs: Any,
+    ) -> Names:
+        """Find the names that match a pattern of `*`, `?`, `[abc]` and `**`.
+
+        Args:
+            path: The pattern. With a trailing slash it matches only folders.
+            maxdepth: How many levels `**` may span.
+            detail: Return a dict from each name to what `info` does.
+            withdirs: False leaves out folders.
+            **kwargs: `refresh=True` passes over the stat cache.
+
+        Returns:
+            Whole paths in order, or a dict.
+
+        Raises:
+            ValueError: The pattern is malformed, or `maxdepth` is less than 1.
+
+        Example:
+            ```python
+            shards = fs.glob("bucket/data/**/*.parquet")
+            ```
+        """
+        self._refuse(kwargs)
+        name = self._parse(path)
+        if patterns.has_magic(name.url) or not (name.is_folder or name.generation):
+            found = patterns.glob(self._storage, name.url, maxdepth)
+        else:
+            found = [literal] if (literal := self._find_stat(path)) else []
+        wanted = [it for it in found if (withdirs if it.is_dir else not name.is_folder)]
         return self._listed(wanted, detail)
 
     def expand_path(
-        self, path: Any, recursive: bool = False, maxdepth: int | None = None, **kwargs: Any
+        self,
+        path: Paths,
+        recursive: bool = False,
+        maxdepth: int | None = None,
+        assume_literal: bool = False,
+        **kwargs: Any,
     ) -> list[str]:
-        given = path if isinstance(path, list | tuple | set) else [path]
+        """Turn paths and patterns into the names that they stand for.
 
-        def expand(url: str) -> list[str]:
-            search.check_depth(url, maxdepth)
-            if not (recursive or patterns.has_magic(url)):
-                return [url]
+        Args:
+            path: One or several. A name that exists is never taken for a pattern.
+            recursive: Add all that is below each folder.
+            maxdepth: How many levels to go down.
+            assume_literal: Take none for a pattern.
+            **kwargs: `refresh=True` passes over the stat cache.
+
+        Returns:
+            Whole paths in order. A plain name is not looked up unless `recursive` is set.
+
+        Raises:
+            FileNotFoundError: Nothing matches.
+
+        Example:
+            ```python
+            names = fs.expand_path(["bucket/a", "bucket/logs/*"], recursive=True)
+            ```
+        """
+        self._refuse(kwargs)
+
+        def expand(given: PathArgument) -> list[str]:
+            name = self._parse(given)
+            search.check_depth(name.url, maxdepth)
+            is_literal = assume_literal or not patterns.has_magic(name.url)
+            if name.generation or (is_literal and not recursive):
+                return [self._spelt(name)]
             try:
-                entries, matched = patterns.match(self._storage, url, maxdepth)
-            except FileNotFoundError:
+                entries, matched = patterns.match(self._storage, self._operand(given), maxdepth)
+            except (FileNotFoundError, NotDirectoryError):
+                return []
+            if matched and assume_literal:
                 return []
             if recursive:
                 entries = patterns.with_contents(self._storage, entries, maxdepth, matched=matched)
-            return [entry.url for entry in entries]
+            files = {entry.url for entry in entries if not entry.is_dir}
+            # So that deleting or copying this list never touches a file that it does not mean.
+            return [self._spelt(Name(it.url, it.url not in files)) for it in entries]
 
-        urls = [self._url(each) for each in given]
-        found = run_each(expand, urls, self._storage.file_concurrency(urls))
-        if names := sorted({self._name(url) for expanded in found for url in expanded}):
+        given = each_path(path)
+        if names := sorted({name for found in self._for_each(expand, given) for name in found}):
             return names
-        raise NotFoundError(", ".join(urls[:3]), "nothing matches")
+        raise NotFoundError(", ".join(self._parse(it).url for it in given[:3]), "nothing matches")
+
+
+def error_handler(on_error: str | Callable[[OSError], object]) -> Callable[[OSError], object]:
+    """`walk`'s argument as a function."""
+    if callable(on_error):
+        return on_error
+    check_choice("on_error", on_error, ON_ERROR)
+
+    def handle(error: OSError) -> None:
+        if on_error == "raise" or not isinstance(error, NotFoundError | NotDirectoryError):
+            raise error
+
+    return handle

@@ -1,0 +1,247 @@
+"""Creating, copying, moving and deleting as gcsfs does them."""
+
+import logging
+import mimetypes
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from tffs.core import paths
+from tffs.core.backend import WriteOptions, find_stat, missing_bucket
+from tffs.core.paths import PathArgument
+from tffs.core.stat import Stat
+from tffs.errors import InvalidArgumentError, NotFoundError
+from tffs.filesystem.base import Paths
+from tffs.filesystem.copy_methods import Operands
+from tffs.filesystem.spellings import Generation
+from tffs.filesystem.stand_in.inflated import download_inflated, inflated_pieces, is_deflated
+from tffs.filesystem.stand_in.listings import GcsfsListing
+from tffs.filesystem.stand_in.markers import NoObjectError, is_marker, write_marker
+from tffs.filesystem.stand_in.options import bucket_fields
+from tffs.operations import delete, search, tree_copy
+from tffs.operations.copy_plans import Step, through_links
+from tffs.operations.operands import Operand, passing_over_missing
+from tffs.operations.patterns import has_magic
+from tffs.runtime.workers import run_each
+
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
+
+
+def with_guessed_type(options: WriteOptions, name: str) -> WriteOptions:
+    return replace(options, content_type=options.content_type or mimetypes.guess_type(name)[0])
+
+
+class GcsfsChanges(GcsfsListing):
+    """In a flat bucket, no call makes a marker unless it is given one."""
+
+    default_location: str | None
+
+    def _is_flat(self, url: str) -> bool:
+        return not self._backend(url).has_real_folders(url)
+
+    def mkdir(
+        self, path: PathArgument, create_parents: bool = False, **kwargs: Any
+    ) -> None:
+        """Make a bucket, or a folder in a hierarchical one. Any other folder needs no making.
+
+        Args:
+            path: The bucket or folder.
+            create_parents: Make a folder's bucket too, if it is missing.
+            **kwargs: For a bucket: `location`, `acl`, `default_acl`, `iam_configuration`,
+                `enable_versioning`, `enable_object_retention`, `enable_hierarchical_namespace`,
+                `placement`, and fields of its resource, such as `labels`.
+
+        Raises:
+            FileExistsError: The bucket exists.
+            FileNotFoundError: A folder's bucket is missing.
+
+        Example:
+            ```python
+            fs.mkdir("new-bucket", enable_versioning=True)
+            ```
+        """
+        fields = bucket_fields(kwargs)
+        fields["location"] = kwargs.pop("location", None) or self.default_location
+        kwargs.pop("mode", None)  # UPath passes it, and a bucket has none.
+        self._refuse(kwargs)
+        url, is_folder, _ = self._target(path)
+        bucket = paths.GCS + paths.split(url)[0]
+        if (url == bucket and not is_folder) or self._lacks(bucket):
+            if not (create_parents or url == bucket):
+                raise missing_bucket(url)
+            self._backend().create_bucket(bucket, fields)
+        self.makedirs(path, exist_ok=True)
+
+    def _lacks(self, bucket: str) -> bool:
+        with suppress(PermissionError):
+            return not self.exists(bucket)
+        return False
+
+    def makedirs(self, path: PathArgument, exist_ok: bool = False) -> None:
+        """Make a folder in a hierarchical bucket. Elsewhere, objects' names imply folders."""
+        has_key = "/" in self._strip_protocol(path).rstrip("/")
+        if has_key and not self._is_flat(self._url(path)):
+            super().makedirs(path, exist_ok)
+
+    def rmdir(self, path: PathArgument) -> None:
+        """Delete an empty bucket, or an empty folder in a hierarchical one."""
+        if self._backend().is_bucket(url := self._url(path)) or not self._is_flat(url):
+            super().rmdir(path)
+
+    def pipe_file(
+        self,
+        path: PathArgument,
+        value: "ReadableBuffer | None" = None,
+        mode: str = "overwrite",
+        **kwargs: Any,
+    ) -> None:
+        """As under `tffs://`. `value` is also called `data`, and an empty `name/` is a marker."""
+        content: Any = kwargs.pop("data") if value is None and "data" in kwargs else value
+        url, is_folder, _ = self._target(path)
+        if is_folder and paths.split(url)[1] and not memoryview(content).nbytes:
+            kwargs.pop("autocommit", None)
+            write_marker(self._backend(), url, self._write_options({"mode": mode, **kwargs}))
+        else:
+            super().pipe_file(path, content, mode, **kwargs)
+
+    def touch(self, path: PathArgument, truncate: bool = True, **kwargs: Any) -> None:
+        """As under `tffs://`, with the content type guessed from the name."""
+        guess = mimetypes.guess_type(self._strip_protocol(path))[0]
+        if truncate or not (self._parse(path).is_folder and self.exists(path)):
+            super().touch(path, truncate, **{"content_type": guess} | kwargs)
+
+    def rm_file(self, path: PathArgument, *, generation: Generation = None, **kwargs: Any) -> None:
+        """As under `tffs://`, but it also deletes a marker or an empty bucket."""
+        self._refuse(kwargs)
+        url, is_folder, _ = self._parse(path)
+        if is_folder or self._backend().is_bucket(url):
+            self._delete([Operand(url, is_folder)], False, None)
+            return
+        try:
+            super().rm_file(path, generation=generation)
+        except IsADirectoryError:
+            raise NoObjectError(url, "it is a folder") from None
+
+    def _delete(self, doomed: list[Operand], recursive: bool, maxdepth: int | None) -> None:
+        """It is an error only if nothing at all goes. A bucket goes too."""
+        storage, backend = self._storage, self._backend()
+        buckets = [it.url for it in doomed if backend.is_bucket(it.url)]
+        folders: list[Stat] = []
+        if recursive:
+            gone = self._delete_matches(doomed, True, maxdepth)
+            files = {entry.url for entry in gone if not entry.is_dir}
+            namesakes = [Operand(it.url, True) for it in doomed if it.url in files and not it.known]
+            self._delete_matches([it for it in namesakes if not has_magic(it.url)], True, maxdepth)
+        else:
+            named = [it for it in doomed if it.url not in buckets]
+            found = run_each(self._looked_up, named, backend.file_concurrency)
+            folders = [it.known for it in found if it.known and it.known.is_dir]
+            others = [
+                it for it in found if (not it.known.is_dir if it.known else has_magic(it.url))
+            ]
+            gone = self._delete_matches(others, False, maxdepth)
+            slashed = {it.url for it in found if it.has_slash}
+            shells = [
+                it
+                for it in folders
+                if (is_marker(it) and it.url in slashed) or not self._is_flat(it.url)
+            ]
+            delete.delete_folders(storage, shells)
+            gone.update(shells)
+        for url in buckets:
+            backend.stat_folder(url)
+            backend.delete_dir(url)
+        if folders and not (gone or buckets):
+            raise NoObjectError(folders[0].url, "it is a folder; delete it recursively")
+        if doomed and not (gone or buckets):
+            raise NotFoundError(doomed[0].url)
+
+    def _looked_up(self, operand: Operand) -> Operand:
+        with passing_over_missing(True):
+            return replace(operand, known=search.stat_operand(self._storage, operand))
+        return operand
+
+    def _delete_matches(
+        self, doomed: list[Operand], recursive: bool, depth: int | None
+    ) -> set[Stat]:
+        return delete.delete_matches(
+            self._storage, doomed, recursive=recursive, maxdepth=depth, skip_missing=True
+        )
+
+    def mv(
+        self, path1: Paths, path2: Paths, recursive: bool = False, *args: Any, **kwargs: Any
+    ) -> None:
+        """As under `tffs://`, but a folder stays where it is without `recursive=True`."""
+        super().mv(path1, path2, recursive, *args, **kwargs)
+
+    def merge(self, path: PathArgument, paths: Sequence[PathArgument], **kwargs: Any) -> None:
+        """As under `tffs://`, but the result does not take the first source's content type."""
+        super().merge(path, paths, **{"content_type": "application/octet-stream"} | kwargs)
+
+    def _pass_over_folder(self, url: str) -> None:
+        logging.getLogger("tffs").warning("%s is a folder, and moves only with recursive=True", url)
+
+    def _is_object(self, entry: Stat) -> bool:
+        return not entry.is_dir or is_marker(entry)
+
+    def _plan(
+        self,
+        source: Operands,
+        target: Operands,
+        recursive: bool,
+        maxdepth: int | None,
+        *,
+        skip_missing: bool = False,
+        for_move: bool = False,
+    ) -> list[Step]:
+        steps = super()._plan(
+            source, target, recursive, maxdepth, skip_missing=skip_missing, for_move=for_move
+        )
+        if not (recursive and isinstance(source, Operand) and len(steps) == 1) or source.known:
+            return steps
+        # gcsfs takes an object along with the folder of the same name.
+        file, to, _ = steps[0]
+        if file.is_dir or not find_stat(self._backend(source.url), source.url, folder=True):
+            return steps
+        inner = super()._plan(Operand(source.url, True), Operand(to), True, maxdepth)
+        if self._backend(to).is_remote:
+            return steps + inner
+        if file.size:
+            cause = "it is both a file and a folder, which a disk cannot hold; end it in a slash"
+            raise InvalidArgumentError(file.url, cause)
+        return inner
+
+    def _copy_markers(self, steps: list[Step]) -> None:
+        targets = [it.target for it in steps if is_marker(it.source) and self._is_flat(it.target)]
+        folders = [url for url in targets if not self._backend().is_bucket(url)]
+        run_each(lambda url: write_marker(self._backend(), url), folders)
+
+    def _run_copy(
+        self, steps: list[Step], options: WriteOptions, track: tree_copy.Tracker, skip: bool = False
+    ) -> None:
+        def chosen(step: Step) -> WriteOptions:
+            is_upload = not self._backend(step.source.url).is_remote
+            return with_guessed_type(options, step.source.url) if is_upload else options
+
+        plain, deflated = [], []
+        for step in through_links(self._storage, steps):
+            if is_deflated(step.source) and not self._backend(step.target).is_remote:
+                deflated.append(step)
+            elif not (step.is_folder and self._is_flat(step.target)):
+                plain.append(step)
+        tree_copy.copy(self._storage, plain, chosen, track, skip_vanished=skip)
+        download_inflated(self._storage, deflated, options, track)
+        self._copy_markers(steps)
+
+    def _run_move(self, steps: list[Step], options: WriteOptions, track: tree_copy.Tracker) -> None:
+        super()._run_move(steps, options, track)
+        self._copy_markers(steps)
+
+    def _pieces(self, source: Stat) -> Iterator[bytes | memoryview]:
+        return (
+            inflated_pieces(self._storage, source)
+            if is_deflated(source)
+            else super()._pieces(source)
+        )

@@ -1,0 +1,113 @@
+"""Transactions: files that are published together at the end, or not at all."""
+
+import os
+import threading
+from collections import deque
+from contextvars import ContextVar
+from typing import Any
+
+import fsspec.transaction
+
+from tffs.errors import FailedPreconditionError
+
+# Those that this thread or task began, innermost last.
+_begun: ContextVar[tuple["Transaction", ...]] = ContextVar("transactions", default=())
+
+
+class Transaction(fsspec.transaction.Transaction):  # type: ignore[misc]
+    """Files that are published one by one at the end, or else all discarded."""
+
+    def __init__(self, table: "Transactions") -> None:
+        self.fs = table.fs
+        self.files: deque[Any] = deque()
+        self._table, self._pid = table, os.getpid()
+        self._writers: dict[int, int] = {}
+        self._committed: bool | None = None
+        self.outer: Transaction | None = None
+
+    @property
+    def is_open(self) -> bool:
+        """A forked child is in none of its parent's."""
+        return self in self._table.started and self._pid == os.getpid()
+
+    def start(self) -> None:
+        """Defer the files that are opened from now on."""
+        self.outer, self._committed, self._pid = self._table.own(), None, os.getpid()
+        _begun.set((*(it for it in _begun.get() if it.is_open), self))
+        self._table.started[self] = None
+
+    def __enter__(self) -> "Transaction":
+        # A new one for each block, since blocks may nest and threads may share this object.
+        transaction = Transaction(self._table)
+        transaction.start()
+        return transaction
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._table.current().complete(commit=kind is None)
+
+    def add(self, file: Any) -> None:
+        """Take a file whose `close` publishes nothing."""
+        self._writers[id(file)] = threading.get_ident()
+        self.files.append(file)
+        if self._committed is not None:  # Another thread ended this one meanwhile.
+            self._settle(self._committed, ender=None)
+
+    def complete(self, commit: bool = True) -> None:
+        """Publish or discard the files. After one fails to publish, the rest are discarded."""
+        if self.is_open and self is not self._table.idle:
+            self._committed = commit
+        self._table.started.pop(self, None)
+        try:
+            self._settle(commit, ender=threading.get_ident())
+        except BaseException:
+            self._settle(False, ender=None)
+            raise
+
+    def _settle(self, commit: bool, ender: int | None) -> None:
+        while True:
+            try:
+                file = self.files.popleft()
+            except IndexError:
+                return
+            writer = self._writers.pop(id(file), ender)
+            if not commit:
+                file.discard()
+            elif writer == ender:
+                file.commit()
+            else:  # Its thread may still be writing, and half a file must not be published.
+                file.release()
+
+
+class Transactions:
+    """One filesystem's. A thread that began none joins the one that is open, as fsspec has it."""
+
+    def __init__(self, fs: fsspec.AbstractFileSystem) -> None:
+        self.fs = fs
+        self.started: dict[Transaction, None] = {}
+        self.idle = Transaction(self)
+        """Holds the files opened with `autocommit=False` outside any transaction."""
+
+    def all_open(self) -> list[Transaction]:
+        return [it for it in self.started.copy() if it.is_open]
+
+    def own(self) -> Transaction | None:
+        """The innermost that the caller began."""
+        mine = [it for it in _begun.get() if it.fs is self.fs and it.is_open]
+        return mine[-1] if mine else None
+
+    def current(self) -> Transaction:
+        return self.own() or [self.idle, *self.all_open()][-1]
+
+    def for_write(self, url: str) -> Transaction | None:
+        """The one that a write by the caller belongs to."""
+        if own := self.own():
+            return own
+        opened = self.all_open()
+        innermost = set(opened) - {it.outer for it in opened}
+        if len(innermost) > 1:
+            raise FailedPreconditionError(
+                url,
+                "several other threads have a transaction open on this filesystem; "
+                "write in a transaction of this thread's own, or pass autocommit=True",
+            )
+        return innermost.pop() if innermost else None
