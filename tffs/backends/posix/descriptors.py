@@ -109,6 +109,8 @@ def make_durable(descriptor: int) -> None:
     except OSError as error:
         if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Pipes and devices cannot.
             raise
+    if mounts.is_fuse(os.fstat(descriptor).st_dev):
+        os.close(os.dup(descriptor))  # gcsfuse stores a new file only when a descriptor closes.
 
 
 def make_entry_durable(path: str) -> None:

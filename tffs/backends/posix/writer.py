@@ -70,7 +70,10 @@ class PosixWritableFile(EditableWriter, ForkAware):
         self._draft = io.BufferedRandom(file, 1 << 16)
         self._is_fuse = mounts.is_fuse(os.fstat(file.fileno()).st_dev)
         if self._published:
-            self._draft.truncate(self._hole)
+            if self._is_fuse:
+                self._fill_hole(self._draft)
+            else:
+                self._draft.truncate(self._hole)
             self._draft.seek(self._resume_at)
             if self._resume_at < self._hole:
                 self._fill_hole(self._draft)
@@ -141,8 +144,6 @@ class PosixWritableFile(EditableWriter, ForkAware):
             self._resume_at, size = draft.tell(), os.fstat(draft.fileno()).st_size
             if self._published:
                 self._published.require_current()
-                if self._is_fuse:
-                    self._fill_hole(draft)
             if self._hole and self._published:
                 self._published.add(draft.fileno(), self._hole, size)
                 self._drop_draft()
