@@ -148,11 +148,14 @@ def test_arrays_are_written_as_their_bytes(root, fs):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_a_byte_order_mark_is_written_once(root, fs, encoding):
+@pytest.mark.parametrize("compression", [None, "gzip"])
+def test_a_byte_order_mark_is_written_once(root, fs, encoding, compression):
+    arguments = {"encoding": encoding, "newline": "\r\n", "compression": compression}
     for mode in "waa":
-        with tffs.open(f"{root}/f", mode, encoding=encoding, newline="\r\n") as file:
+        with tffs.open(f"{root}/f", mode, **arguments) as file:
             file.write("é\n")
-    assert fs.cat_file(f"{root}/f") == ("é\r\n" * 3).encode(encoding)
+    stored = DECODERS.get(compression, bytes)(fs.cat_file(f"{root}/f"))
+    assert stored == ("é\r\n" * 3).encode(encoding)
 
 
 def test_a_closed_file_refuses_writes_and_keeps_its_content(root, fs):

@@ -80,7 +80,8 @@ class CompressingFile(WritableFile, AppendShortcuts):
         self._compression, self._appends = compression, appends
         self._shortcuts, self._sink = shortcuts_of(writer), _Sink()
         self._stream: Any = None
-        self._position = self._stream_start = 0
+        # 0 only in a new file, which is how a text layer or a CSV writer knows to add a header.
+        self._position = self._stream_start = writer.tell() if appends else 0
         if appends:
             self._require_continuable()
         else:
