@@ -19,8 +19,8 @@ SMALLEST_PART = 512 * KIB
 _LARGEST_BLIND_PART, _LARGEST_PART = 4 * MIB, 32 * MIB
 _FIRST_REACH = 6 * MIB
 _SHORTEST_SPAN = 0.25
-_REQUEST_COST = 0.03
-"""A part that lasts fewer seconds costs more processor time than its bytes do."""
+_SHORTEST_PART = 0.12
+"""Seconds. Shorter parts cost more in requests than they save by ending together."""
 _GOLDEN_RATIO = 0.618
 
 
@@ -77,15 +77,16 @@ class Lane:
 
     def part_size(self, left: float) -> int:
         """Parts shrink as `left` does, so that all streams finish together."""
-        share = left / self.width.streams
-        if self._stream_rate:
-            least = min(self._stream_rate * max(self.latency, _REQUEST_COST), _LARGEST_BLIND_PART)
-            size = max(min(share, self._stream_rate * self._span(), _LARGEST_PART), least)
+        share, fair_rate = left / self.width.streams, self._rate / self.width.streams
+        if rate := max(self._stream_rate, fair_rate):
+            # With less, so many streams would be waiting for a first byte that the link idles.
+            least = min(fair_rate * max(2 * self.latency, _SHORTEST_PART), _LARGEST_BLIND_PART)
+            size = max(min(share, rate * self._span(), _LARGEST_PART), least)
         else:
             # Unequal, or all streams would be waiting for their next first byte at once.
             self._stagger = (self._stagger + _GOLDEN_RATIO) % 1
             size = min(share / 2, _LARGEST_BLIND_PART) * (0.5 + self._stagger)
-        return max(round(size / SMALLEST_PART), 1) * SMALLEST_PART
+        return max(math.ceil(size / SMALLEST_PART), 1) * SMALLEST_PART
 
     def next_part_size(self, *, in_order: bool) -> int:
         return self.part_size(min(self.waiting, self.reach()) if in_order else self.waiting)
@@ -105,7 +106,7 @@ class Lane:
         self.total += amount
         if rate := self.width.moved(now, amount, self.active, self._cpu_room(now)):
             self._cpu_mark = now, time.process_time()
-            self._rate, self._stream_rate = max(rate, self._rate / 2), rate / self.active
+            self._rate, self._stream_rate = max(rate, self._rate * 0.8), rate / self.active
 
     def _cpu_room(self, now: float) -> float:
         since, used = self._cpu_mark

@@ -9,7 +9,7 @@ from tffs.options import KIB
 from tffs.runtime.fork import PerProcess
 
 _SMALLEST_WATCHED = 256 * KIB
-_GRACE_SECONDS = 0.12
+_GRACE_SECONDS = 0.09
 _BURST = 512 * KIB  # Bytes arrive in bursts, so each reply is credited with half of the next.
 _SLOWER_BY = 4
 _SIBLING_SECONDS = 2.0
@@ -29,6 +29,12 @@ class Watch:
     def __init__(self, field: "Field", size: int) -> None:
         self._field, self.size = field, size
         self.began, self.received = time.monotonic(), 0
+        self.waited: float | None = None
+        """Seconds to its headers. From then on, `began` is when they came."""
+
+    def answered(self) -> None:
+        now = time.monotonic()
+        self.began, self.waited = now, now - self.began
 
     def rate(self, now: float) -> float:
         return self.received / max(now - self.began, 1e-3)
@@ -39,9 +45,13 @@ class Watch:
         elapsed, left = now - self.began, self.size - self.received
         if elapsed < _GRACE_SECONDS or self.size < _SMALLEST_WATCHED:
             return
-        rate = (self.received + _BURST) / elapsed
-        lags = rate * _SLOWER_BY < self._field.typical_rate(now)
-        if lags and left / rate > _GRACE_SECONDS and self._field.spend_credit():
+        usual_wait, usual_rate = self._field.typical(now)
+        if self.waited is None:
+            lags = usual_rate and elapsed > _SLOWER_BY * max(usual_wait, _GRACE_SECONDS)
+        else:
+            rate = (self.received + _BURST) / elapsed
+            lags = rate * _SLOWER_BY < usual_rate and left / rate > 2 * usual_wait
+        if lags and self._field.spend_credit():
             raise Straggling
 
 
@@ -50,9 +60,9 @@ class Field(PerProcess):
 
     def _reset(self) -> None:
         self._running: set[Watch] = set()
-        self._finished: deque[tuple[float, float]] = deque(maxlen=32)
+        self._finished: deque[tuple[float, tuple[float, float]]] = deque(maxlen=16)
         self._credit = _MOST_CREDIT
-        self._typical = (0.0, 0.0)
+        self._typical_at, self._typical = 0.0, (0.0, 0.0)
 
     @contextmanager
     def watching(self, size: int) -> Iterator[Watch]:
@@ -67,18 +77,20 @@ class Field(PerProcess):
             self._running.discard(watch)
             if watch.received == size:
                 now = time.monotonic()
-                self._finished.append((now, watch.rate(now)))
+                self._finished.append((now, (watch.waited or 0.0, watch.rate(now))))
                 self._credit = min(self._credit + _CREDIT_PER_REPLY, _MOST_CREDIT)
 
-    def typical_rate(self, now: float) -> float:
-        """The median rate, or 0 if there are too few siblings to tell."""
-        if now - self._typical[0] > 0.02:
-            running, finished = self._running.copy(), self._finished.copy()
-            rates = [watch.rate(now) for watch in running if now - watch.began > _GRACE_SECONDS]
-            rates += [rate for at, rate in finished if now - at < _SIBLING_SECONDS]
-            enough = len(rates) >= _FEWEST_SIBLINGS
-            self._typical = (now, sorted(rates)[len(rates) // 2] if enough else 0.0)
-        return self._typical[1]
+    def typical(self, now: float) -> tuple[float, float]:
+        """The median wait and rate, or zeros if there are too few siblings to tell."""
+        if now - self._typical_at > 0.02:
+            running = [it for it in self._running.copy() if now - it.began > _GRACE_SECONDS]
+            samples = [(it.waited, it.rate(now)) for it in running if it.waited is not None]
+            samples += [it for at, it in self._finished.copy() if now - at < _SIBLING_SECONDS]
+            self._typical_at, self._typical = now, (0.0, 0.0)
+            if len(samples) >= _FEWEST_SIBLINGS:
+                waits, rates = map(sorted, zip(*samples, strict=True))
+                self._typical = waits[len(samples) // 2], rates[len(samples) // 2]
+        return self._typical
 
     def spend_credit(self) -> bool:
         if self._credit < 1:

@@ -9,9 +9,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 _FEWEST = 2
-_SHORTEST_ROUND, _LONGEST_ROUND = 0.05, 1.0
+_HASTY_ROUND, _CAREFUL_ROUND, _LONGEST_ROUND = 0.05, 0.25, 1.0
+"""Seconds. Rounds are hasty, and so noisy, only while the first growth pays."""
+_AMPLE_CPU_ROOM = 2.7
+"""With less, the kernel and other programs may have the rest, and streams only cost."""
 _FIRST_REST, _LONGEST_REST = 1.0, 30.0
-_FIRST_GROWTH, _LATER_GROWTH, _SHRINKAGE = 4.0, 2.0, 0.7
+_FIRST_GROWTH, _LATER_GROWTH, _SHRINKAGE = 4.0, 1.5, 0.7
 _LEAST_GAIN = 1.15
 """A smaller rise of the total is noise."""
 _LEAST_KEPT = 0.95
@@ -40,7 +43,7 @@ class Width:
         self._scale, self._most = scale, most
         self.streams = min(scale.first_width, most)
         self._baseline: _Baseline | None = None
-        self._factor = _FIRST_GROWTH
+        self._factor, self._round = _FIRST_GROWTH, _HASTY_ROUND
         self._next_trial, self._rest = 0.0, _FIRST_REST
         self.restart(0.0, self.streams)
 
@@ -77,21 +80,24 @@ class Width:
         self._moved += amount
         elapsed = now - self._began
         is_enough = self._moved >= active * self._scale.per_round and not self._unanswered
-        if elapsed < (_SHORTEST_ROUND if is_enough else _LONGEST_ROUND):
+        if elapsed < (self._round if is_enough else _LONGEST_ROUND):
             return 0.0
         rate, before = self._moved / elapsed, self.streams
         if self._baseline and not self._had_room:
             self._judge(now, self._baseline, rate, cpu_room)
         elif now >= self._next_trial and not self._had_room:
-            self._try(rate, self._factor, cpu_room)
+            self._try(now, rate, self._factor, cpu_room)
         self.restart(now, max(self.streams - before, 0))
         return rate
 
-    def _try(self, rate: float, factor: float, cpu_room: float) -> None:
+    def _try(self, now: float, rate: float, factor: float, cpu_room: float) -> None:
+        if cpu_room < _AMPLE_CPU_ROOM and self._round == _HASTY_ROUND:
+            self._conclude(now, self.streams, _LATER_GROWTH, in_vain=True)
+            return
         if rate < self.streams * self._scale.crawl or (factor > 1 and self.streams == self._most):
             factor = _SHRINKAGE
         self._baseline = _Baseline(self.streams, rate)
-        self._resize(self.streams * min(factor, max(cpu_room, 1.5)))
+        self._resize(self.streams * min(factor, max(cpu_room * 0.8, _LATER_GROWTH)))
 
     def _judge(self, now: float, baseline: _Baseline, rate: float, cpu_room: float) -> None:
         gain, growth = rate / baseline.rate, self.streams / baseline.width
@@ -102,7 +108,7 @@ class Width:
         elif gain < _LEAST_GAIN:
             self._conclude(now, baseline.width, _SHRINKAGE, in_vain=True)
         elif self.streams < self._most and gain * _SPARE >= growth:
-            self._try(rate, _LATER_GROWTH, cpu_room)
+            self._try(now, rate, _LATER_GROWTH, cpu_room)
         else:
             self._conclude(now, min(self.streams, baseline.width * gain * _SPARE), _LATER_GROWTH)
             self._next_trial = now if self.streams < self._most else self._next_trial
@@ -112,6 +118,7 @@ class Width:
         self._resize(width)
         self._baseline, self._factor = None, factor
         self._next_trial = now + self._rest
+        self._round = _CAREFUL_ROUND if in_vain else self._round
         self._rest = min(2 * self._rest, _LONGEST_REST) if in_vain else _FIRST_REST
 
     def _resize(self, width: float) -> None:

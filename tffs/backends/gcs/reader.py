@@ -222,6 +222,7 @@ class GcsRandomAccessFile(RandomAccessFile):
 
             on_silence = watch.check if may_replace else None
             with await self._downloads.get(self.url, span, generation, on_silence) as reply:
+                watch.answered()
                 try:
                     found, start = describe_download(self.url, reply)
                     if found.version not in (self.stat.version, self._last_confirmed):
