@@ -94,6 +94,27 @@ def test_one_tensor_brings_its_whole_file(gcs, cache):
     assert is_warm(gcs)
 
 
+def test_a_stream_that_is_left_fills_the_cache_with_the_right_bytes(gcs, cache):
+    with tffs.open_checkpoint(URL) as checkpoint:
+        for _, tensor in checkpoint.stream(max_memory=MIB):
+            tensor[:] = 0
+            break
+    assert is_warm(gcs)
+
+
+def test_a_load_that_fails_leaves_its_checkpoint_usable(gcs, cache):
+    def give_up(count):
+        if count > MIB:
+            raise ZeroDivisionError
+
+    gcs.profile = "cloud"
+    with tffs.open_checkpoint(URL) as checkpoint:
+        with pytest.raises(ZeroDivisionError):
+            checkpoint.load_shard(0, 1, {}, progress=give_up)
+        assert checksum(dict(checkpoint.stream())) == WANTED
+    assert is_warm(gcs)
+
+
 def test_eight_processes_share_one_download(gcs, cache):
     gcs.profile = "cloud"
     assert [answer(it) for it in start_loads(8)] == [WANTED] * 8

@@ -1,9 +1,9 @@
 """Reading a remote backend's files through the machine's disk cache."""
 
-import itertools
 import logging
 import sys
 from contextlib import closing, suppress
+from functools import partial
 from typing import Any, cast
 
 from tffs.cache.disk.entries import BLOCK, Entry, Key
@@ -12,13 +12,13 @@ from tffs.cache.disk.store import DiskCache
 from tffs.core import paths
 from tffs.core.backend import Backend
 from tffs.core.checksums import checksum_of
-from tffs.core.ranges import Request
+from tffs.core.ranges import Request, cut
 from tffs.core.stat import Stat
 from tffs.errors import CancelledError, StatusError, UnimplementedError
-from tffs.operations.file_copy import pieces
+from tffs.operations.loans import Loan, Loans, without_gaps
 from tffs.options import MIB
 from tffs.runtime.fork import PerProcess
-from tffs.runtime.random_access import RandomAccessFile, Read, read_all
+from tffs.runtime.random_access import Arrived, RandomAccessFile
 from tffs.runtime.signals import shielded
 from tffs.runtime.workers import Batch, Bell, Pool
 from tffs.storage import Storage
@@ -95,19 +95,23 @@ class _Copy:
         # Other processes wait for the download, so it outlives the read that began it.
         self.batch.parent = None
 
-    def download(self, storage: Storage, cache: DiskCache, stat: Stat) -> None:
+    def download(
+        self, storage: Storage, cache: DiskCache, file: RandomAccessFile, loans: Loans
+    ) -> None:
         def watch(_: int, draft: Entry | None) -> None:
             self.entry = draft
             self.changed.ring()
 
         try:
             patience = 3 * storage.options.idle_timeout
-            with closing(pieces(storage, stat)) as content:
-                self.entry = cache.obtain(key_of(storage, stat), content, watch, patience=patience)
+            key = key_of(storage, file.stat)
+            with closing(loans.pieces(storage, file)) as content:
+                self.entry = cache.obtain(key, content, watch, patience=patience)
         except BaseException as error:
             self.failure = error
-            if isinstance(error, OSError) and not isinstance(error, StatusError):
-                _warn_of_bypass(storage, stat.url, error)
+            if isinstance(error, OSError) and self.is_refused:
+                _warn_of_bypass(storage, file.url, error)
+        loans.end()
         self.is_settled = True
         self.changed.ring()
 
@@ -115,6 +119,11 @@ class _Copy:
     def is_refused(self) -> bool:
         """Whether the cache itself failed, as on a full disk, and not the file's server."""
         return isinstance(self.failure, OSError) and not isinstance(self.failure, StatusError)
+
+    @property
+    def is_the_servers_fault(self) -> bool:
+        is_cancelled = isinstance(self.failure, CancelledError)
+        return not (self.is_refused or is_cancelled or isinstance(self.failure, _Damaged))
 
     def wait_for(self, stop: int) -> None:
         def is_readable() -> bool:
@@ -144,6 +153,9 @@ class _CachedFile(RandomAccessFile, PerProcess):
 
     def _reset(self) -> None:
         self._copies = {number: it for number, it in self._copies.items() if it.is_settled}
+        self._loans = Loans()
+        if 0 in self._copies:
+            self._loans.end()
 
     def prefetch(self, start: int, head: int, tail: int) -> None:
         if head >= self.size > start == 0:
@@ -161,38 +173,51 @@ class _CachedFile(RandomAccessFile, PerProcess):
         else:
             self._remote.read_into(offset, buffer)
 
-    def fetch(self, request: Request) -> int:
-        buffers, position = [], request.start
-        for offset, buffer in request.targets:
-            if offset > position:
-                buffers.append(memoryview(bytearray(offset - position)))
-            buffers.append(buffer)
-            position = offset + len(buffer)
+    def start(self, batch: Batch, runs: list[Request], arrived: Arrived, in_order: bool) -> None:
+        def serve(loan: Loan) -> None:
+            if (checksum := self._from_cache(loan.part, loan)) is None:
+                self._remote.start(batch, [loan.part], arrived, in_order)
+            else:
+                arrived(loan.part, checksum)
+
+        loans = [Loan(batch, part) for run in runs for part in cut(run, lambda: self.part_size)]
+        for loan in () if in_order else loans:  # A stream's few buffers would slow the download.
+            self._loans.offer(loan)
+        for loan in loans:
+            batch.submit(self.pool, partial(serve, loan))
+
+    def fetch(self, request: Request) -> int | None:
+        checksum = self._from_cache(request)
+        return self._remote.fetch(request) if checksum is None else checksum
+
+    def _from_cache(self, request: Request, loan: Loan | None = None) -> int | None:
+        """Fill the request and return its checksum, or None if the cache cannot serve it."""
         try:
-            if not self._read_cached(request, buffers):
-                offsets = itertools.accumulate(map(len, buffers), initial=request.start)
-                read_all(Read(self._remote, *pair) for pair in zip(offsets, buffers, strict=False))
+            buffers = self._read_cached(request, loan)
         except CancelledError:
             self._was_cancelled = True
             raise
         self._was_cancelled = False
         # A draft is read before its download is verified, so the caller verifies as well.
-        return checksum_of(buffers)
+        return None if buffers is None else checksum_of(buffers)
 
-    def _read_cached(self, request: Request, buffers: list[memoryview]) -> bool:
+    def _read_cached(self, request: Request, loan: Loan | None) -> list[memoryview] | None:
         for number in range(_ATTEMPTS):
             copy = self._copies.get(number) or self._begin(number)
             if not copy.failure:
                 copy.wait_for(request.stop)
                 if copy.batch.stopped:
                     raise CancelledError(self.url, "it was closed while it was being read")
-                if copy.failure and not copy.is_refused and not isinstance(copy.failure, _Damaged):
+                if copy.failure and copy.is_the_servers_fault:
                     raise copy.failure
-                if not copy.failure and self._read_copy(copy, request.start, buffers):
-                    return True
+                if not copy.failure:
+                    if loan and loan.filled and number == 0:
+                        return loan.filled
+                    if self._read_copy(copy, request.start, buffers := without_gaps(request)):
+                        return buffers
             if copy.is_refused:
                 break
-        return False
+        return None
 
     def _read_copy(self, copy: _Copy, start: int, buffers: list[memoryview]) -> bool:
         assert copy.entry
@@ -213,9 +238,10 @@ class _CachedFile(RandomAccessFile, PerProcess):
     def _begin(self, number: int) -> _Copy:
         copy = _Copy()
         if (first := self._copies.setdefault(number, copy)) is copy:
-            copy.batch.submit(
-                _downloads, lambda: copy.download(self._storage, self._cache, self.stat)
-            )
+            # After a failure, readers may be using their buffers, so a retry borrows none.
+            loans = self._loans if number == 0 else Loans()
+            download = partial(copy.download, self._storage, self._cache, self._remote, loans)
+            copy.batch.submit(_downloads, download)
         return first
 
     def close(self) -> None:

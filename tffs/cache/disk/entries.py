@@ -10,7 +10,8 @@ from functools import cached_property
 from pathlib import Path
 
 from tffs.cache.disk.holds import hold
-from tffs.core.checksums import crc32c
+from tffs.core.checksums import crc32c, joined
+from tffs.errors import DataLossError
 from tffs.options import MIB
 from tffs.runtime.workers import check_cancelled
 
@@ -100,7 +101,13 @@ class Entry:
                 self._last_checksum = 0
 
     def publish(self, folder: Path) -> None:
+        """DataLossError if the bytes are not those of the key."""
         checksums = [*self._checksums, self._last_checksum]
+        sizes = [BLOCK] * len(self._checksums) + [self._written - self.ready]
+        found = joined(zip(checksums, sizes, strict=True))
+        if self._written != self.key.size or self.key.crc32c not in (None, found):
+            cause = "checksum mismatch: it was corrupted in transit. Read the file again"
+            raise DataLossError(self.key.url, cause)
         (self.folder / RECORD).write_text(json.dumps(asdict(self.key) | {"blocks": checksums}))
         self.folder = self.folder.rename(folder)
         self._checksums = checksums

@@ -57,8 +57,7 @@ class DiskCache:
     ) -> Entry:
         """The entry, made of `pieces` unless another process makes it first.
 
-        `pieces` must raise, and not end, if its bytes are wrong. Another's download is waited
-        for until it has stood still for `patience` seconds.
+        Another's download is waited for until it has stood still for `patience` seconds.
         """
         with self._locked(key.name, key.url, patience, watch):
             if entry := self.find(key):

@@ -1,0 +1,121 @@
+"""Downloading a whole file, in order, through the buffers of the reads that wait for it.
+
+That spares a copy of each byte, and needs no memory however many requests are in flight.
+"""
+
+import heapq
+import itertools
+from collections import deque
+from collections.abc import Generator
+from dataclasses import dataclass
+
+from tffs.core.ranges import Request
+from tffs.errors import CancelledError
+from tffs.files.readable import RemoteFile
+from tffs.options import MIB
+from tffs.runtime.random_access import RandomAccessFile, Read, start_reads
+from tffs.runtime.workers import Batch, check_cancelled
+from tffs.storage import Storage
+
+_MOST_SCRATCH = 64 * MIB
+
+
+@dataclass(slots=True, eq=False)
+class Loan:
+    """The buffers of one part of a read. Whoever touches them must have entered `batch`."""
+
+    batch: Batch
+    part: Request
+    filled: list[memoryview] | None = None
+    """The part's whole span, once the download has put it there."""
+
+
+class Loans:
+    """Any thread may `offer`, and one downloads."""
+
+    def __init__(self) -> None:
+        self._offered: list[tuple[int, int, Loan]] = []
+        self._numbers = itertools.count()
+        self._is_over = False
+
+    def offer(self, loan: Loan) -> None:
+        heapq.heappush(self._offered, (loan.part.start, next(self._numbers), loan))
+        if self._is_over:
+            self._offered.clear()
+
+    def end(self) -> None:
+        """Take no more, and keep none of the readers' memory alive."""
+        self._is_over = True
+        self._offered.clear()
+
+    def pieces(self, storage: Storage, file: RandomAccessFile) -> Generator[memoryview, None, None]:
+        """The file's bytes, unverified. CancelledError if a lender wants its buffers back."""
+        position = yield from self._borrowed_pieces(file)
+        self.end()
+        if position < file.size:
+            with RemoteFile(storage, file) as reader:
+                reader.seek(position)
+                yield from reader.pieces()
+
+    def _borrowed_pieces(self, file: RandomAccessFile) -> Generator[memoryview, None, int]:
+        """From the start, for as long as the loans follow each other. Returns where that ended."""
+        flying: deque[tuple[Loan, list[memoryview], Batch]] = deque()
+        entered: set[Loan] = set()
+        position, scratch = 0, _MOST_SCRATCH
+
+        def check_lenders() -> None:
+            check_cancelled()
+            if any(loan.batch.stopped for loan in entered):
+                raise CancelledError(file.url, "the read that began its download was cancelled")
+
+        try:
+            while True:
+                while self._offered:
+                    loan = heapq.heappop(self._offered)[2]
+                    gaps = loan.part.stop - position - sum(len(it) for _, it in loan.part.targets)
+                    if loan.part.start < position or gaps > scratch or loan.batch.stopped:
+                        continue
+                    entered.add(loan)
+                    loan.batch.enter(loan)
+                    check_lenders()
+                    buffers = [_scratch(loan.part.start - position), *without_gaps(loan.part)]
+                    flying.append((loan, buffers, start_reads(_reads(file, position, buffers))))
+                    position, scratch = loan.part.stop, scratch - gaps
+                if not flying:
+                    return position
+                loan, buffers, batch = flying[0]
+                batch.bell.wait_until(lambda: flying[0][2].done, check_lenders)
+                batch.wait()
+                check_lenders()
+                loan.filled = buffers[1:]
+                yield from buffers
+                flying.popleft()
+                entered.remove(loan)
+                loan.batch.leave(loan)
+        finally:
+            for *_, batch in flying:
+                batch.abandon()
+            for *_, batch in flying:
+                batch.cancel()
+            for loan in entered:
+                loan.batch.leave(loan)
+
+
+def _scratch(size: int) -> memoryview:
+    return memoryview(bytearray(size))
+
+
+def without_gaps(part: Request) -> list[memoryview]:
+    """The part's buffers, with scratch memory for the bytes between them."""
+    buffers, position = [], part.start
+    for offset, buffer in part.targets:
+        if offset > position:
+            buffers.append(_scratch(offset - position))
+        buffers.append(buffer)
+        position = offset + len(buffer)
+    return buffers
+
+
+def _reads(file: RandomAccessFile, start: int, buffers: list[memoryview]) -> list[Read]:
+    offsets = itertools.accumulate(map(len, buffers), initial=start)
+    return [Read(file, *pair) for pair in zip(offsets, buffers, strict=False)]
