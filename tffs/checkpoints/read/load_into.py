@@ -11,7 +11,7 @@ from tffs.checkpoints.formats.index import Index, Record, quoted
 from tffs.checkpoints.names import listed
 from tffs.checkpoints.read.jobs import Job
 from tffs.checkpoints.read.pipeline import fill_tagged
-from tffs.checkpoints.read.prefixes import infer_prefixes
+from tffs.checkpoints.read.targets.prefixes import infer_prefixes
 from tffs.checkpoints.read.progress import ProgressArgument, reporting
 from tffs.errors import InvalidArgumentError
 
