@@ -112,15 +112,12 @@ def test_distant_rows_picked_by_a_list_do_not_bring_those_between(gcs, matrix):
 
 
 @pytest.mark.parametrize("key", [np.s_[:, :512], np.s_[:, 7], np.s_[::-3, 5::2], np.s_[::2]])
-def test_short_runs_cost_no_more_requests_than_the_whole(gcs, matrix, key):
+def test_short_runs_share_their_requests(gcs, matrix, key):
     entry, array = matrix
-    entry[...]
-    whole = len(downloads(gcs))
-    gcs.clear_requests()
     found = entry[key]
     assert_same(found, array[key])
     assert found.flags.c_contiguous and found.ctypes.data % 64 == 0
-    assert len(downloads(gcs)) <= whole
+    assert len(downloads(gcs)) <= array.nbytes // (MIB // 4)
 
 
 def test_an_empty_slice_costs_no_request(gcs, matrix):

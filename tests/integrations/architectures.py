@@ -1,7 +1,10 @@
 """Tiny random models of many architectures, with inputs for them."""
 
+import tokenizers
 import torch
 import transformers
+
+from tffs.integrations.transformers import save_pretrained
 
 SMALL = {
     "hidden_size": 32,
@@ -71,6 +74,22 @@ def build(name, seed=0, **changes):
         for parameter in model.parameters():  # Else norms and biases equal their initial values.
             parameter.add_(torch.randn_like(parameter) / 20)
     return auto, model.eval()
+
+
+def make_tokenizer():
+    words = {word: number for number, word in enumerate(["?", "a", "b", "<image>"])}
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "?"))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    names = ["input_ids", "attention_mask"]
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, unk_token="?", model_input_names=names
+    )
+
+
+def seed_bucket(url):
+    """A model and a tokenizer, for the manual's examples."""
+    save_pretrained(build("llama")[1], url)
+    save_pretrained(make_tokenizer(), url)
 
 
 def inputs_for(model):

@@ -24,6 +24,7 @@ from tests.integrations.architectures import (  # noqa: E402
     ARCHITECTURES,
     assert_same_model,
     build,
+    make_tokenizer,
     outputs_of,
 )
 
@@ -52,15 +53,6 @@ def publish(gcs, local):
         copy_tree(local, URL)
 
     return publish
-
-
-def make_tokenizer():
-    import tokenizers
-
-    words = {word: number for number, word in enumerate(["?", "a", "b", "<image>"])}
-    core = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "?"))
-    core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    return hf.PreTrainedTokenizerFast(tokenizer_object=core, unk_token="?")
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)

@@ -1,6 +1,7 @@
 """An open checkpoint, and its entries."""
 
 import math
+import sys
 import warnings
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
@@ -8,16 +9,18 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from tffs.checkpoints.arrays.dtypes import STRING, Array, as_bytes
-from tffs.checkpoints.arrays.frameworks import Framework
+from tffs.checkpoints.arrays.destinations import land, new_destination
+from tffs.checkpoints.arrays.dtypes import STRING, Array, DType, as_bytes
+from tffs.checkpoints.arrays.frameworks import Framework, get_framework
 from tffs.checkpoints.arrays.memory import allocate
 from tffs.checkpoints.formats.index import Index, Record, Sources, quoted
 from tffs.checkpoints.names import Names, as_patterns, choose, first_matches, listed, unknown_tensor
 from tffs.checkpoints.read.jobs import Job, in_storage_order
 from tffs.checkpoints.read.pipeline import DEFAULT_MEMORY, read_tensors
-from tffs.checkpoints.read.progress import ProgressArgument, reporting
 from tffs.checkpoints.read.selection import select, share_of, split_rows
+from tffs.checkpoints.read.stream import Stream
 from tffs.errors import InvalidArgumentError
+from tffs.operations.progress import ProgressArgument, reporting
 from tffs.runtime.random_access import Progress
 
 if TYPE_CHECKING:
@@ -27,26 +30,38 @@ if TYPE_CHECKING:
 
 
 class Entry:
-    """A tensor that has not been read. Indexing it, as one would a numpy array, reads that part."""
+    """A tensor that has not been read. Indexing it, as one would a numpy array, reads that part.
 
-    def __init__(self, record: Record, framework: Framework) -> None:
-        self._record, self._framework = record, framework
+    Threads may share it. It can be read for as long as its checkpoint is open.
+
+    Example:
+        ```python
+        entry = checkpoint["embed.weight"]
+        rows, columns, whole = entry[100:200], entry[:, :16], entry[...]
+        ```
+    """
+
+    def __init__(self, record: Record, framework: Framework, cast: DType | None = None) -> None:
+        self._record, self._framework, self._cast = record, framework, cast
 
     @property
     def name(self) -> str:
+        """Its name in the checkpoint."""
         return self._record.name
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The type of its elements as they are stored."""
         return self._record.dtype.numpy
 
     @property
     def dtype_name(self) -> str:
-        """Also tells apart what numpy does not: `string`, `variant`, `qint8` and the like."""
-        return self._record.dtype.name
+        """Also tells apart what numpy does not: `string`, `qint8`, GGUF's `Q4_K` and the like."""
+        return self._record.quantization or self._record.dtype.name
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The size of each axis."""
         return self._record.shape
 
     @property
@@ -55,9 +70,23 @@ class Entry:
         return self._record.nbytes
 
     def read(self) -> "Tensor":
+        """Read all of it, into memory that any array library can take without a copy.
+
+        Raises:
+            DataLossError: It does not match its checksum.
+            AbortedError: The checkpoint has been replaced since it was opened.
+            FailedPreconditionError: The checkpoint is closed.
+
+        Example:
+            ```python
+            tensor = torch.from_dlpack(checkpoint["embed.weight"].read())
+            ```
+        """
         from tffs.checkpoints.arrays.tensor import Tensor
 
-        ((_, array),) = read_tensors(self._framework.url, [Job(self._record)])
+        record, url = self._record, self._framework.url
+        into = new_destination(get_framework(url, "numpy"), record, record.shape, self._cast)
+        ((_, array),) = read_tensors(url, [Job(record, into=into)])
         return Tensor(array)
 
     def __getitem__(self, key: Any) -> Any:
@@ -79,9 +108,10 @@ class Entry:
         ]
         block = np.concatenate(blocks) if len(blocks) > 1 else blocks[0]
         picked = block[rest]
-        if not isinstance(picked, np.ndarray) and framework.name == "numpy":
-            return picked
-        return framework.convert(record, _compact(np.asarray(picked, block.dtype), blocks[0]))
+        array = _compact(np.asarray(picked, block.dtype), blocks[0])
+        result = land(new_destination(framework, record, array.shape, self._cast), array)
+        is_scalar = not isinstance(picked, np.ndarray) and framework.name == "numpy"
+        return result[()] if is_scalar else result
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         # Without this numpy would read row by row, with a request for each.
@@ -108,10 +138,22 @@ def _is_whole(number: object) -> bool:
 
 
 class Checkpoint(Mapping[str, Entry]):
-    """The tensors of one version of a checkpoint, by name. `tffs.open_checkpoint` makes one."""
+    """The tensors of one version of a checkpoint, by name. `tffs.open_checkpoint` makes one.
 
-    def __init__(self, index: Index, sources: Sources, framework: Framework) -> None:
-        self._index, self._sources, self._framework = index, sources, framework
+    Threads, signal handlers and forked children may all use it. If a save replaces it on GCS,
+    further reads raise `AbortedError`.
+
+    Example:
+        ```python
+        with tffs.open_checkpoint("gs://bucket/model", "torch") as checkpoint:
+            sizes = {name: entry.nbytes for name, entry in checkpoint.items()}
+        ```
+    """
+
+    def __init__(
+        self, index: Index, sources: Sources, framework: Framework, cast: DType | None = None
+    ) -> None:
+        self._index, self._sources, self._framework, self._cast = index, sources, framework, cast
 
     @property
     def url(self) -> str:
@@ -120,6 +162,7 @@ class Checkpoint(Mapping[str, Entry]):
 
     @property
     def format(self) -> str:
+        """Such as `safetensors`, `torch`, `tensorflow` or `gguf`."""
         return self._index.format
 
     @property
@@ -140,7 +183,7 @@ class Checkpoint(Mapping[str, Entry]):
     def __getitem__(self, name: str) -> Entry:
         if name not in self._index.records:
             raise unknown_tensor(self.url, self._index.records, name)
-        return Entry(self._index.records[name], self._framework)
+        return Entry(self._index.records[name], self._framework, self._cast)
 
     def __contains__(self, name: object) -> bool:
         return name in self._index.records
@@ -157,20 +200,31 @@ class Checkpoint(Mapping[str, Entry]):
         *,
         names: Names = None,
         progress: ProgressArgument = False,
-    ) -> Iterator[tuple[str, Any]]:
+    ) -> Stream:
         """Yield each name and array as it arrives, in the order they are stored.
 
-        At most `max_memory` bytes, or one tensor if that is more, are read ahead. Every array is
-        the caller's to keep.
+        Every array is the caller's to keep. `close()` the iterator to stop early.
+
+        Args:
+            max_memory: The most bytes to read ahead, or one tensor if that is more.
+            names: A name or glob, or a list of them. By default, all.
+            progress: True for a bar, or a function to tell each further number of bytes.
+
+        Raises:
+            NotFoundError: A name matches nothing.
+            DataLossError: A tensor or file does not match its checksum.
+
+        Example:
+            ```python
+            for name, array in checkpoint.stream(max_memory=64 << 20):
+                print(name, array.sum())
+            ```
         """
-        if (
-            isinstance(max_memory, bool)
-            or not isinstance(max_memory, int | float)
-            or max_memory < 1
-        ):
+        is_number = _is_whole(max_memory) or isinstance(max_memory, float)
+        if isinstance(max_memory, bool) or not is_number or not max_memory >= 1:
             raise InvalidArgumentError(self.url, "max_memory must be a positive number of bytes")
         jobs = [Job(record) for record in self._choose(names)]
-        return self._deliver(jobs, int(max_memory), progress)
+        return Stream(self.url, self._deliver(jobs, int(min(max_memory, sys.maxsize)), progress))
 
     def load_shard(
         self,
@@ -181,10 +235,27 @@ class Checkpoint(Mapping[str, Entry]):
         names: Names = None,
         progress: ProgressArgument = False,
     ) -> dict[str, Any]:
-        """One rank's tensors. `split` maps names or globs to the axis to cut; the first match wins.
+        """Read one rank's part of each tensor, cut as `numpy.array_split` cuts.
 
-        Parts are as `numpy.array_split` makes them. A tensor that matches nothing comes whole.
+        Args:
+            rank: Which part, from 0.
+            world_size: How many parts there are.
+            split: Names or globs, and the axis to cut. The first match wins. A tensor that
+                matches nothing, or whose axis is None, comes whole.
+            names: A name or glob, or a list of them. By default, all.
+            progress: True for a bar, or a function to tell each further number of bytes.
+
+        Raises:
+            InvalidArgumentError: There is no such rank, or a tensor has no such axis.
+            NotFoundError: A name matches nothing.
+
+        Example:
+            ```python
+            mine = checkpoint.load_shard(0, 4, {"*.o_proj.weight": 1, "*_proj.weight": 0})
+            ```
         """
+        if not isinstance(split, Mapping):
+            raise InvalidArgumentError(self.url, f"split maps names to axes, not {quoted(split)}")
         if not (_is_whole(rank) and _is_whole(world_size) and 0 <= rank < world_size):
             raise InvalidArgumentError(self.url, f"there is no rank {rank!r} among {world_size!r}")
         axes = first_matches(self.url, self._index.records, split)
@@ -209,25 +280,70 @@ class Checkpoint(Mapping[str, Entry]):
         *,
         strict: bool = True,
         prefix: str | None = None,
+        group: Any = None,
         progress: ProgressArgument = False,
     ) -> "LoadReport":
         """Fill a torch module, or a dict of numpy arrays or torch tensors, in place.
 
-        Misshapen entries, and with `strict` also missing and unexpected ones, are an error before
-        anything changes. `prefix` picks the part of the checkpoint to use, and is worked out if
-        no name matches as it is.
+        It gives the model that was saved, or refuses before it changes anything. Only a transfer
+        that fails midway leaves the target partly filled. For a transformers model, use
+        `tffs.integrations.transformers.from_pretrained`.
+
+        Args:
+            target: What to fill. Of a DTensor, as in FSDP2 and tensor parallelism, each rank
+                fills its own slices. Values are cast to the target's types.
+            strict: Whether missing and unexpected entries are an error. Without it, missing
+                entries keep the values they had.
+            prefix: The part of the checkpoint to use, such as `"ema."`. By default it is worked
+                out.
+            group: A `torch.distributed` process group, all of whose ranks make this call. They
+                then fetch each byte once between them, and succeed or fail together.
+            progress: True for a bar, or a function to tell each further number of bytes.
+
+        Returns:
+            The names that were `missing` and `unexpected`, and the module's `unsaved` buffers.
+
+        Raises:
+            InvalidArgumentError: An entry is missing, unexpected, misshapen or on the meta
+                device; quantized values would be cast; or tensors that the target ties differ.
+            DataLossError: A tensor or file does not match its checksum.
+
+        Example:
+            ```python
+            with tffs.open_checkpoint("gs://bucket/model") as checkpoint:
+                checkpoint.load_into(model)
+            ```
         """
         from tffs.checkpoints.read.load_into import fill
 
-        return fill(self._index, target, strict=strict, prefix=prefix, progress=progress)
+        return fill(
+            self._index, target, strict=strict, prefix=prefix, group=group, progress=progress
+        )
 
     def verify(self, *, progress: ProgressArgument = False) -> "VerifyReport":
-        """Read everything, and raise DataLossError unless every stored checksum matches."""
+        """Read everything in bounded memory, and compare every stored checksum.
+
+        Args:
+            progress: True for a bar, or a function to tell each further number of bytes.
+
+        Returns:
+            The tensors that are `verified`, those `unverified` for lack of a checksum, and the
+            `verified_files`.
+
+        Raises:
+            DataLossError: A checksum does not match.
+
+        Example:
+            ```python
+            assert not checkpoint.verify().unverified
+            ```
+        """
         from tffs.checkpoints.read.verify import verify
 
         return verify(self._index, progress)
 
     def close(self) -> None:
+        """Release its files. Arrays that were read stay valid."""
         self._sources.close()
 
     def __enter__(self) -> Self:
@@ -276,15 +392,20 @@ class Checkpoint(Mapping[str, Entry]):
         report: Progress | None
         total = sum(job.nbytes for job in jobs) if progress else 0
         with reporting(progress, "Loading", total) as report:
-            ordered = in_storage_order(jobs)
+            ordered, framework = in_storage_order(jobs), self._framework
+            for job in jobs if self._cast or framework.device else ():
+                job.into = new_destination(framework, job.record, job.shape, self._cast)
             arrivals = read_tensors(
                 self.url,
                 ordered,
                 max_memory=max_memory,
                 progress=report,
-                as_bits=self._framework.takes_bits,
+                as_bits=framework.takes_bits,
             )
             with closing(arrivals):
                 for job, array in arrivals:
-                    yield job.record.name, self._framework.convert(job.record, array)
+                    yield (
+                        job.record.name,
+                        array if job.into else framework.convert(job.record, array),
+                    )
                     del array  # Else it stays in memory while the next one arrives.

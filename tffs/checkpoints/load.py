@@ -1,12 +1,12 @@
 """`tffs.load` and `tffs.open_checkpoint`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 import numpy as np
 
-from tffs.backends.posix.reader import PosixRandomAccessFile
+from tffs.checkpoints.arrays.destinations import is_floating
 from tffs.checkpoints.arrays.dtypes import Array
 from tffs.checkpoints.arrays.frameworks import get_framework
 from tffs.checkpoints.checkpoint import Checkpoint
@@ -15,9 +15,15 @@ from tffs.checkpoints.formats.locator import open_index
 from tffs.checkpoints.names import Names, as_patterns
 from tffs.checkpoints.read.jobs import Job, plain_piece
 from tffs.checkpoints.read.pieces import prepare
-from tffs.checkpoints.read.progress import ProgressArgument
 from tffs.core import paths
 from tffs.errors import AbortedError, InvalidArgumentError
+from tffs.operations.progress import ProgressArgument
+from tffs.options import StorageOptions
+from tffs.storage import get_storage
+
+if TYPE_CHECKING:
+    import jax
+    import torch
 
 _READINGS = 5
 _Result = TypeVar("_Result")
@@ -27,13 +33,99 @@ def open_checkpoint(
     url: paths.PathArgument,
     framework: str = "numpy",
     *,
+    dtype: Any = None,
     device: Any = None,
-    storage_options: Mapping[str, Any] | None = None,
+    generation: int | str | None = None,
+    storage_options: StorageOptions = None,
 ) -> Checkpoint:
-    """Read the index of a checkpoint in any format: a file, a prefix or a folder."""
-    resolved = paths.resolve(url)
-    chosen = get_framework(resolved, framework, device)
-    return Checkpoint(*open_index(url, storage_options), chosen)
+    """Read the index of a checkpoint in any format, and none of its tensors.
+
+    Args:
+        url: A file, a prefix or a folder. A trailing slash means the folder.
+        framework: Whose arrays it gives: `"numpy"`, `"torch"` or `"jax"`.
+        dtype: A floating type, by name or as any framework's, to cast floating tensors to.
+        device: For torch and JAX, where to put each tensor as it arrives.
+        generation: On a bucket with versions, open the checkpoint whose file, index or manifest
+            had this generation.
+        storage_options: A dict of options, or a `tffs.Options`.
+
+    Returns:
+        A mapping of names to entries, to use in a `with` block.
+
+    Raises:
+        NotFoundError: There is no checkpoint here, or a shard is missing.
+        InvalidArgumentError: An argument is wrong, or it is in no format that tffs knows.
+        DataLossError: The index is damaged.
+
+    Example:
+        ```python
+        with tffs.open_checkpoint("gs://bucket/model") as checkpoint:
+            rows = checkpoint["embed.weight"][100:200]
+        ```
+    """
+    chosen = get_framework(paths.resolve(url), framework, device)
+    cast = chosen.find_dtype(dtype)
+    return Checkpoint(*open_index(url, storage_options, generation), chosen, cast)
+
+
+@overload
+def load(
+    url: paths.PathArgument,
+    framework: Literal["numpy"] = "numpy",
+    *,
+    names: Names = None,
+    dtype: Any = None,
+    device: Any = None,
+    mmap: bool = False,
+    generation: int | str | None = None,
+    progress: ProgressArgument = False,
+    storage_options: StorageOptions = None,
+) -> dict[str, Array]: ...
+
+
+@overload
+def load(
+    url: paths.PathArgument,
+    framework: Literal["torch"],
+    *,
+    names: Names = None,
+    dtype: Any = None,
+    device: Any = None,
+    mmap: bool = False,
+    generation: int | str | None = None,
+    progress: ProgressArgument = False,
+    storage_options: StorageOptions = None,
+) -> dict[str, "torch.Tensor"]: ...
+
+
+@overload
+def load(
+    url: paths.PathArgument,
+    framework: Literal["jax"],
+    *,
+    names: Names = None,
+    dtype: Any = None,
+    device: Any = None,
+    mmap: bool = False,
+    generation: int | str | None = None,
+    progress: ProgressArgument = False,
+    storage_options: StorageOptions = None,
+) -> dict[str, "jax.Array"]: ...
+
+
+@overload
+def load(
+    url: paths.PathArgument,
+    framework: str,
+    *,
+    names: Names = None,
+    dtype: Any = None,
+    device: Any = None,
+    mmap: bool = False,
+    generation: int | str | None = None,
+    progress: ProgressArgument = False,
+    storage_options: StorageOptions = None,
+) -> dict[str, Any]: ...
 
 
 def load(
@@ -41,23 +133,54 @@ def load(
     framework: str = "numpy",
     *,
     names: Names = None,
+    dtype: Any = None,
     device: Any = None,
     mmap: bool = False,
+    generation: int | str | None = None,
     progress: ProgressArgument = False,
-    storage_options: Mapping[str, Any] | None = None,
+    storage_options: StorageOptions = None,
 ) -> dict[str, Any]:
-    """Read a checkpoint's tensors, or those that `names` (names or globs) picks.
+    """Read a checkpoint's tensors. If a save replaces it meanwhile, all are of one save.
 
-    `mmap` maps a local file, copy-on-write, in place of reading it, and so verifies nothing.
+    Args:
+        url: A file, a prefix or a folder, in any format. A trailing slash means the folder.
+        framework: Whose arrays to give: `"numpy"`, `"torch"` or `"jax"`.
+        names: A name or glob, or a list of them. By default, all.
+        dtype: A floating type, by name or as any framework's. Floating tensors are cast to it as
+            they arrive, so the peak is near the result's size. Others stay as they are.
+        device: For torch and JAX, where to put each tensor as it arrives.
+        mmap: Map a local file, copy-on-write, in place of reading it. That verifies nothing.
+        generation: On a bucket with versions, load the checkpoint whose file, index or manifest
+            had this generation.
+        progress: True for a bar, or a function to tell each further number of bytes.
+        storage_options: A dict of options, or a `tffs.Options`.
+
+    Returns:
+        Each name and its array. Names that are tied in the checkpoint share one array.
+
+    Raises:
+        NotFoundError: There is no checkpoint here, a shard is missing, or a name matches nothing.
+        InvalidArgumentError: An argument is wrong, or it is in no format that tffs knows.
+        DataLossError: It is damaged.
+        ResourceExhaustedError: The tensors do not fit in memory.
+
+    Example:
+        ```python
+        weights = tffs.load("gs://bucket/model", "torch", dtype="bfloat16")
+        ```
     """
-    if mmap and not paths.is_local(resolved := paths.resolve(url)):
+    resolved = paths.resolve(url)
+    if mmap not in (False, True, None):
+        raise InvalidArgumentError(resolved, f"mmap is True or False, not {mmap!r}")
+    if mmap and not get_storage(storage_options, resolved).backend(resolved).local_path(resolved):
         raise InvalidArgumentError(resolved, "mmap=True needs a local file")
 
     def read() -> dict[str, Any]:
-        options = {"device": device, "storage_options": storage_options}
-        with open_checkpoint(url, framework, **options) as opened:
-            records = opened._choose(patterns, stacklevel=5)
-            mapped = _map(records) if mmap else {}
+        options = {"dtype": dtype, "device": device, "storage_options": storage_options}
+        with open_checkpoint(url, framework, generation=generation, **options) as opened:
+            records, cast = opened._choose(patterns, stacklevel=5), opened._cast
+            uncast = [r for r in records if cast in (None, r.dtype) or not is_floating(r.dtype)]
+            mapped = _map(uncast) if mmap else {}
             copied = opened._collect([Job(r) for r in records if r not in mapped], progress)
         if not mapped:
             return copied
@@ -84,10 +207,8 @@ def _map(records: list[Record]) -> dict[Record, Array]:
     for record in records:
         piece = plain_piece(record)
         if piece and piece.size and piece.offset % record.dtype.numpy.alignment == 0:
-            file = piece.source.file
-            assert isinstance(file, PosixRandomAccessFile)
             if piece.source not in maps:
-                maps[piece.source] = file.memory_map(private=True)
+                maps[piece.source] = piece.source.file.memory_map(private=True)
             data = maps[piece.source][piece.offset : piece.offset + piece.size]
             arrays[record] = np.frombuffer(data, record.dtype.numpy).reshape(record.shape)
     return arrays

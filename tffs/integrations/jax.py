@@ -14,6 +14,7 @@ from tffs.checkpoints.read.pipeline import DEFAULT_MEMORY, read_tensors
 from tffs.checkpoints.read.plan import Ranges
 from tffs.core import paths
 from tffs.errors import InvalidArgumentError
+from tffs.options import StorageOptions
 
 __all__ = ["load_sharded"]
 
@@ -23,12 +24,26 @@ def load_sharded(
     shardings: Any,
     *,
     names: Names = None,
-    storage_options: Mapping[str, Any] | None = None,
+    storage_options: StorageOptions = None,
 ) -> dict[str, Any]:
-    """Load each tensor as a `jax.Array` with the `Sharding` of the first name or glob it matches.
+    """Load each tensor as a `jax.Array`. A process reads only its own devices' slices, once each.
 
-    `shardings` may also be one `Sharding` for all. A tensor that matches nothing goes whole to the
-    default device. A process reads its own devices' slices, each distinct one once.
+    Args:
+        url: A checkpoint in any format.
+        shardings: One `Sharding` for all, or a dict of names or globs and shardings. The first
+            match wins, and a tensor that matches nothing goes whole to the default device.
+        names: A name or glob, or a list of them. By default, all.
+        storage_options: A dict of options, or a `tffs.Options`.
+
+    Raises:
+        InvalidArgumentError: A tensor cannot be laid out as its sharding says.
+        NotFoundError: There is no checkpoint here, or a name matches nothing.
+
+    Example:
+        ```python
+        by_rows = NamedSharding(mesh, PartitionSpec("x"))
+        arrays = load_sharded("gs://bucket/model", {"*.weight": by_rows})
+        ```
     """
     with open_checkpoint(url, "jax", storage_options=storage_options) as opened:
         jax = require(opened.url, "jax")

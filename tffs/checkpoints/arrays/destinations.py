@@ -13,6 +13,7 @@ from tffs.checkpoints.arrays.memory import allocate
 
 Box = tuple[Any, ...]
 """An index that picks a box of a tensor. It ends in `...`, which keeps a scalar an array."""
+_PINNED_BOXES = 4
 
 
 class Destination(Protocol):
@@ -30,6 +31,7 @@ class Destination(Protocol):
 
     def write(self, where: Box, values: Array) -> None:
         """Copy the stored bits of one box. `values` is not the destination's to keep."""
+        raise NotImplementedError
 
     def finish(self, array: Array | None) -> Any:
         """The result. `array` holds the stored values, unless they came in boxes."""
@@ -57,11 +59,13 @@ class Cast(Destination):
         self._framework, self._stored, self._shape, self._dtype = framework, stored, shape, dtype
         self.cast_bytes = math.prod(shape) * dtype.itemsize
         self._result: Any = None
+        self._ring = _PinnedRing()
 
     def write(self, where: Box, values: Array) -> None:
-        _copy(self._allocated(), where, self._stored.dtype, values)
+        _copy(self._allocated(), where, self._stored.dtype, values, self._ring)
 
     def finish(self, array: Array | None) -> Any:
+        self._ring.drain()
         result, self._result = self._allocated(), None
         if self._framework.torch:
             return result
@@ -98,17 +102,40 @@ class InPlace(Destination):
     """The caller's numpy array or torch tensor, for which `obstacle` found nothing."""
 
     def __init__(self, target: Any, stored: DType) -> None:
-        self._target, self._stored = target, stored
+        self._target, self._stored, self._ring = target, stored, _PinnedRing()
         self.memory = _memory_of(target, stored)
         self.in_boxes = self.memory is None
 
     def write(self, where: Box, values: Array) -> None:
-        _copy(self._target, where, self._stored, values)
+        _copy(self._target, where, self._stored, values, self._ring)
 
     def finish(self, array: Array | None) -> Any:
+        self._ring.drain()
         if is_torch_tensor(self._target):  # So that autograd notices, as after any in-place op.
             sys.modules["torch"].autograd.graph.increment_version(self._target)
         return self._target
+
+
+class _PinnedRing:
+    """Copies to a GPU that run while the next boxes are received and checked.
+
+    Only pinned memory can be copied without waiting. torch keeps freed pinned blocks for reuse,
+    so bounding the copies under way bounds the blocks.
+    """
+
+    def __init__(self) -> None:
+        self._under_way: list[tuple[Any, Any]] = []
+
+    def copy(self, target: Any, where: Box, source: Any) -> None:
+        torch = sys.modules["torch"]
+        self.drain(leave=_PINNED_BOXES - 1)
+        pinned = torch.empty(source.shape, dtype=source.dtype, device="cpu", pin_memory=True)
+        copy_tensor(target, where, pinned.copy_(source), non_blocking=True)
+        self._under_way.append((torch.cuda.current_stream(target.device).record_event(), pinned))
+
+    def drain(self, leave: int = 0) -> None:
+        while len(self._under_way) > leave:
+            self._under_way.pop(0)[0].synchronize()
 
 
 def new_destination(
@@ -122,6 +149,13 @@ def new_destination(
     if dtype is stored.dtype:
         return NewArray(framework, stored)
     return Cast(framework, stored, shape, dtype)
+
+
+def land(into: Destination, array: Array | None) -> Any:
+    """The result, given the whole tensor, or None if it has come in boxes."""
+    if into.in_boxes and array is not None:
+        into.write((...,), array)
+    return into.finish(array)
 
 
 def is_floating(dtype: DType) -> bool:
@@ -153,7 +187,7 @@ def obstacle(target: Any, stored: DType) -> str:
     elif not is_torch_tensor(target):
         return f"is a {type(target).__name__}, which cannot be filled in place"
     elif target.is_meta:
-        return "is on the meta device and has no memory; build the model on a real device"
+        return "is on the meta device and has no memory; construct the model on a real device"
     elif torch_dtype(target) is None or not _is_dense(target):
         return "is sparse, quantized or packed"
     elif stored.dlpack_code is None:
@@ -169,7 +203,8 @@ def identity(target: Any) -> Hashable:
     """Equal for tied weights."""
     if isinstance(target, np.ndarray) and target.size:
         return target.ctypes.data, target.shape, target.strides, target.dtype
-    if is_torch_tensor(target) and _is_dense(target) and target.data_ptr():
+    is_plain = is_torch_tensor(target) and not sys.modules["torch"].nn.parameter.is_lazy(target)
+    if is_plain and _is_dense(target) and target.data_ptr():
         return target.device, target.data_ptr(), target.shape, target.stride(), target.dtype
     return id(target)
 
@@ -190,19 +225,19 @@ def _memory_of(target: Any, stored: DType) -> Array | None:
     return from_torch(target, stored) if is_plain and torch_dtype(target) is stored else None
 
 
-def _copy(target: Any, where: Box, stored: DType, values: Array) -> None:
+def _copy(target: Any, where: Box, stored: DType, values: Array, ring: _PinnedRing) -> None:
     if isinstance(target, np.ndarray):
         np.copyto(target[where], values.view(stored.numpy), casting="unsafe")
         return
     if stored.dlpack_code is None:  # torch cannot cast from the sub-byte types.
         source = sys.modules["torch"].from_numpy(values.view(stored.numpy).astype(np.float32))
     else:
-        source = to_torch(sys.modules["torch"], stored, np.require(values, requirements="AW"))
-    copy_tensor(target, where, source)
+        source = to_torch(sys.modules["torch"], stored, np.require(values, requirements=("A", "W")))
+    (ring.copy if target.is_cuda else copy_tensor)(target, where, source)
 
 
-def copy_tensor(target: Any, where: Box, source: Any) -> None:
+def copy_tensor(target: Any, where: Box, source: Any, *, non_blocking: bool = False) -> None:
     """`target[where] = source` between torch tensors, whatever the grad mode."""
     torch = sys.modules["torch"]
     with torch.inference_mode(target.is_inference()), torch.no_grad():
-        target[where].copy_(source)
+        target[where].copy_(source, non_blocking=non_blocking)

@@ -75,3 +75,17 @@ def plain_piece(record: Record) -> Piece | None:
         return None
     piece = record.pieces[0]
     return None if piece.view or piece.decode or piece.fixes or piece.locate else piece
+
+
+def can_be_cut(record: Record) -> bool:
+    """Whether some of its rows cost no more than their own bytes."""
+    return bool(record.shape) and not any(piece.decode or piece.view for piece in record.pieces)
+
+
+def slabs(record: Record, size: int) -> list[Ranges]:
+    """Runs of whole rows, of about `size` bytes each, that make up the tensor."""
+    whole = tuple(map(range, record.shape))
+    if record.nbytes <= size or not can_be_cut(record):
+        return [whole]
+    rows = max(size * record.shape[0] // record.nbytes, 1)
+    return [(whole[0][start : start + rows], *whole[1:]) for start in whole[0][::rows]]

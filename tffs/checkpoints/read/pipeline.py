@@ -1,6 +1,5 @@
 """Turning a list of wanted tensors into arrays, with many requests in flight and bounded memory."""
 
-import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
@@ -8,7 +7,7 @@ from functools import partial
 from operator import attrgetter
 from typing import Any
 
-from tffs.checkpoints.arrays.destinations import InPlace
+from tffs.checkpoints.arrays.destinations import InPlace, land
 from tffs.checkpoints.arrays.dtypes import Array
 from tffs.checkpoints.names import quoted
 from tffs.checkpoints.read.jobs import Job, in_storage_order, plain_piece
@@ -17,7 +16,7 @@ from tffs.checkpoints.read.pieces import prepare
 from tffs.checkpoints.read.plan import Limits, Part, plan_piece
 from tffs.checkpoints.read.progress import Meter
 from tffs.checkpoints.read.transfers import Transfer, Work
-from tffs.errors import FailedPreconditionError, ResourceExhaustedError, UnimplementedError
+from tffs.errors import ResourceExhaustedError, UnimplementedError
 from tffs.options import KIB, MIB
 from tffs.runtime.budget import MemoryBudget
 from tffs.runtime.random_access import Coverage, Progress
@@ -57,7 +56,7 @@ def read_tensors(
     total = sum(job.nbytes for job in jobs) if progress else 0
     report = partial(Meter, progress, total) if progress else None
     try:
-        with closing(_transfer(url, pack(jobs), max_memory, report, meanwhile)) as arrivals:
+        with closing(_transfer(pack(jobs), max_memory, report, meanwhile)) as arrivals:
             for job, array in arrivals:
                 if array is None:
                     yield job, _land(job, None)
@@ -83,15 +82,10 @@ def fill_tagged(url: str, jobs: Iterable[Job], progress: Progress | None = None)
 
 
 def _land(job: Job, array: Array | None) -> Any:
-    if job.into is None:
-        return array
-    if job.into.in_boxes and array is not None:  # It came whole, in a pack.
-        job.into.write((...,), array)
-    return job.into.finish(array)
+    return array if job.into is None else land(job.into, array)
 
 
 def _transfer(
-    url: str,
     jobs: Sequence[Job],
     max_memory: int | None,
     make_meter: Callable[[int], Meter] | None,
@@ -102,12 +96,10 @@ def _transfer(
     meter = make_meter(sum(transfer.size for transfer in transfers)) if make_meter else None
     # The results of casts take no memory until they are written, so scratch may use it first.
     unwritten = 0 if max_memory else sum(transfer.cast_bytes for transfer in transfers)
-    budget, coverage, pid = MemoryBudget(window), Coverage(), os.getpid()
+    budget, coverage = MemoryBudget(window), Coverage()
     flying: deque[Transfer] = deque()
     try:
         while transfers or flying:
-            if pid != os.getpid():
-                raise FailedPreconditionError(url, "this stream began before a fork; begin another")
             budget.capacity = window + min(unwritten, _MOST_SCRATCH)
             while transfers and (budget.try_reserve(transfers[0].cost) or not flying):
                 flying.append(transfers.popleft())

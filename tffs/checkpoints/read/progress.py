@@ -1,28 +1,9 @@
-"""The `progress=` argument."""
+"""Telling a `progress=` function how far a load has come."""
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from queue import SimpleQueue
 
-from tffs.errors import InvalidArgumentError
 from tffs.runtime.random_access import Progress
-
-ProgressArgument = bool | Progress | None
-"""True for a bar on standard error, or a function to tell each further number of bytes done."""
-
-
-@contextmanager
-def reporting(progress: ProgressArgument, label: str, total: int) -> Iterator[Progress | None]:
-    if progress and progress is not True and not callable(progress):
-        raise InvalidArgumentError("", f"progress must be True or a function, not {progress!r}")
-    if progress is not True:
-        yield progress or None
-        return
-    from tqdm import tqdm
-
-    with tqdm(desc=label, total=total, unit="B", unit_scale=True) as bar:
-        yield bar.update
 
 
 class Meter:

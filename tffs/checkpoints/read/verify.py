@@ -9,7 +9,7 @@ from tffs.checkpoints.formats.index import Index, Piece, Record, Source, blame, 
 from tffs.checkpoints.read.jobs import Job, bytes_job
 from tffs.checkpoints.read.pieces import prepare
 from tffs.checkpoints.read.pipeline import DEFAULT_MEMORY, read_tensors
-from tffs.checkpoints.read.progress import ProgressArgument, reporting
+from tffs.operations.progress import ProgressArgument, reporting
 from tffs.options import MIB
 
 _CHUNK = 16 * MIB

@@ -12,9 +12,8 @@ from typing import Any
 
 from tffs.checkpoints.arrays.dtypes import BY_NAME, DType
 from tffs.checkpoints.arrays.frameworks import require
-from tffs.checkpoints.formats.detection import read_index
-from tffs.checkpoints.formats.index import Index, blame
-from tffs.checkpoints.formats.limits import require_proportionate
+from tffs.checkpoints.formats.index import Index
+from tffs.checkpoints.formats.locator import find_index
 from tffs.checkpoints.formats.sources import Sources, is_safe_name
 from tffs.checkpoints.names import listed
 from tffs.core import paths
@@ -119,10 +118,7 @@ def _weights_file(folder: Folder, kwargs: dict[str, Any]) -> str | None:
 def _read_index(sources: Sources, folder: Folder, name: str) -> Index:
     if not is_safe_name(name):
         raise InvalidArgumentError(folder.url, f"its config names weights outside it: {name!r}")
-    with blame(url := paths.join(folder.url, name)):
-        index = read_index(sources, sources.at(url))
-        require_proportionate(index)
-    return index
+    return find_index(sources, paths.join(folder.url, name))
 
 
 def _likely_dtype(settings: dict[str, Any], kwargs: dict[str, Any]) -> DType | None:
