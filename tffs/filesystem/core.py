@@ -8,7 +8,7 @@ from tffs.core.backend import WriteOptions, flat_bytes
 from tffs.core.paths import PathArgument
 from tffs.errors import AlreadyExistsError, InvalidArgumentError, NotDirectoryError
 from tffs.files.modes import open_file
-from tffs.filesystem.async_methods import Awaiting
+from tffs.filesystem.async_methods import AsyncMethods
 from tffs.filesystem.base import ON_ERROR, Info, Paths, check_choice, each_path, is_many
 from tffs.filesystem.copy_methods import Copying
 from tffs.filesystem.range_file import RangeFile
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 _ABSENCES = (FileNotFoundError, IsADirectoryError, NotADirectoryError)
 
 
-class TffsFileSystem(Awaiting, Copying):
+class TffsFileSystem(AsyncMethods, Copying):
     """GCS as `bucket/key` and the local disk as `/path`, for fsspec. Threads may share one.
 
     A name that ends in a slash is always a folder. A keyword that a method does not know is

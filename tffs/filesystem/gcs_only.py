@@ -13,6 +13,7 @@ from tffs.errors import InvalidArgumentError, UnimplementedError
 from tffs.files.attributes import fixed_fields
 from tffs.files.readable import open_reader
 from tffs.files.text import TextReader
+from tffs.filesystem.async_methods import mirror
 from tffs.filesystem.base import check_choice
 from tffs.filesystem.core import TffsFileSystem as TffsFileSystem
 from tffs.filesystem.spellings import Generation, Name, split_generation
@@ -210,6 +211,9 @@ class GcsFileSystem(GcsfsChanges):
     def call(self, method: str, path: str, *args: Any, **kwargs: Any) -> NoReturn:
         """gcsfs's raw request, which tffs does not have."""
         raise UnimplementedError("call", "tffs sends no raw requests; use google-cloud-storage")
+
+
+mirror(GcsFileSystem, "getxattr setxattrs make_bucket_requester_pays")
 
 
 def _binary(file: Any) -> Any:
