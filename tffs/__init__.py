@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from tffs import errors
+from tffs import errors, former_names
 from tffs.files.follower import follow
 from tffs.files.modes import open
 from tffs.options import Options
@@ -36,6 +36,7 @@ __all__ = [
     "save",
 ]
 
+former_names.install()
 
 _HOMES = {
     "Checkpoint": "tffs.checkpoints.checkpoint",
