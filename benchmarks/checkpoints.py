@@ -176,7 +176,7 @@ def save_transposed(clock: Clock, checksum: int) -> None:
 
 
 def save_to_stand(clock: Clock, folder: str, transposed: bool = False, **options: Any) -> None:
-    """The stand keeps only each object's size and CRC32C, so those are compared with a local save."""
+    """The stand keeps only an object's CRC32C, which is compared with that of a local save."""
     import tffs
     from tffs.core.checksums import crc32c
     from tffs.storage import get_storage
