@@ -6,11 +6,13 @@ from contextlib import suppress
 import numpy as np
 import pytest
 import safetensors.numpy
+from click.testing import CliRunner
 
 import tffs
 from tests.checkpoints import samples
 from tests.checkpoints.helpers import assert_same, copy_tree, downloads, noise, put
 from tffs import errors
+from tffs.cli import main
 
 TORCH_ZIP = (samples.FOLDER / "torch/zip.pt").read_bytes()
 OTHER_TORCH = (samples.FOLDER / "torch/odd.pt").read_bytes()
@@ -130,6 +132,8 @@ def test_a_replaced_file_of_an_unusual_name_and_a_deleted_step(gcs):
     first = gcs.put("kept", "m/best.pt", TORCH_ZIP)["generation"]
     gcs.put("kept", "m/best.pt", OTHER_TORCH)
     assert_same(tffs.load("gs://kept/m", generation=first), samples.TORCH)
+    result = CliRunner().invoke(main, ["inspect", f"gs://kept/m/best.pt#{first}"])
+    assert "model.stepped" in result.output
     manager = tffs.CheckpointManager("gs://kept/run", keep=1)
     manager.save(1, version(1))
     first = gcs.stat("kept", "run/step-000000001.tffs.json")["generation"]

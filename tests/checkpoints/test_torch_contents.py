@@ -151,6 +151,13 @@ def test_a_whole_module_has_the_names_of_its_state_dict(reopen):
     assert not checkpoint.skipped and not checkpoint.metadata
 
 
+@pytest.mark.parametrize("wrap", [torch.compile, torch.fx.symbolic_trace, nn.DataParallel])
+def test_a_wrapped_module_has_the_names_of_its_state_dict(tmp_path, wrap):
+    torch.save(model := wrap(nn.Sequential(nn.Linear(2, 2))), tmp_path / "m.pt")
+    with warnings.catch_warnings(action="error"):
+        assert_same(tffs.load(tmp_path / "m.pt"), as_numpy(model.state_dict()))
+
+
 def test_the_versions_that_a_state_dict_records(reopen):
     state = nn.Sequential(nn.BatchNorm1d(2)).state_dict()
     assert reopen(state)._index.versions == {"": 1, "0": 2}

@@ -7,7 +7,22 @@ from typing import Any
 import click
 
 import tffs
+from tffs.cli.arguments import split_version
 from tffs.cli.output import printable, progress_bar
+from tffs.core import paths
+from tffs.storage import get_storage
+
+
+def _open(text: str) -> "tffs.Checkpoint":
+    """`name#123` is that generation, unless a checkpoint has the whole name."""
+    try:
+        return tffs.open_checkpoint(text)
+    except (FileNotFoundError, PermissionError):
+        url = paths.resolve(text)
+        name, generation = split_version(get_storage(), url) if paths.is_own(url) else (url, None)
+        if not generation:
+            raise
+    return tffs.open_checkpoint(name, generation=generation)
 
 
 @click.command()
@@ -15,7 +30,7 @@ from tffs.cli.output import printable, progress_bar
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def inspect(url: str, as_json: bool) -> None:
     """List a checkpoint's tensors, reading only its index."""
-    with tffs.open_checkpoint(url) as checkpoint:
+    with _open(url) as checkpoint:
         entries = list(checkpoint.values())
     if as_json:
         tensors = {
@@ -60,7 +75,7 @@ def _for_json(value: Any) -> Any:
 @click.argument("url")
 def verify(url: str) -> None:
     """Read a whole checkpoint and compare every checksum it has."""
-    with tffs.open_checkpoint(url) as checkpoint:
+    with _open(url) as checkpoint:
         total = sum(entry.nbytes for entry in checkpoint.values())
         with progress_bar("Verifying", total) as bar:
             report = checkpoint.verify(progress=bar.update)
@@ -85,7 +100,7 @@ def convert(
     """Write a checkpoint's tensors in another format, a few at a time."""
     from tffs.checkpoints.write import conversion
 
-    with tffs.open_checkpoint(source) as checkpoint:
+    with _open(source) as checkpoint:
         index = checkpoint._index
         records, left_out = conversion.choose_records(index, format, names or None)
         for name, reason in left_out.items():

@@ -18,6 +18,8 @@ _WITHOUT_ARRAY = {
     REBUILD + "wrapper_subclass": "a tensor subclass that wraps others, such as DTensor",
 }
 _PACKED_MODULES = ("torch.ao.nn.quantized.", "torch.nn.quantized.", "torch.ao.nn.sparse.")
+_COMPILED = "torch._dynamo.eval_frame.OptimizedModule"
+_TRACED = "torch.fx.graph_module.reduce_graph_module"
 _MOST_KEY_PARTS = 10
 
 
@@ -68,12 +70,24 @@ def _is_plain(parts: tuple[Any, ...]) -> bool:
     return all(isinstance(it, PLAIN) and not (type(it) is bytes and it[4096:4097]) for it in parts)
 
 
+def attributes_of(value: Any) -> Instance | None:
+    """The dict that an object's attributes are restored from, if it has one."""
+    if not isinstance(value, Instance):
+        return None
+    state = value.args[0] if value.kind == _TRACED and value.args else value.state
+    return state if isinstance(state, Instance) and state.is_mapping else None
+
+
 def module_members(value: Any) -> Children | None:
     """What the `state_dict` of a whole module would name. None if it is no module."""
-    if not isinstance(value, Instance) or value.is_mapping or not isinstance(value.state, Instance):
+    if not isinstance(value, Instance) or value.is_mapping:
         return None
-    fields = fields_of(value)
-    if value.kind.startswith(SCRIPTED) and value.state.is_mapping:
+    if value.kind == _COMPILED and value.args:
+        return [("_orig_mod", value.args[0])]
+    if not (state := attributes_of(value)):
+        return None
+    fields = fields_of(state)
+    if value.kind.startswith(SCRIPTED):
         return [
             (name, member)
             for name, member in fields.items()

@@ -14,6 +14,7 @@ from tffs.checkpoints.formats.sources import Source
 from tffs.checkpoints.formats.torch.members import (
     PLAIN,
     Children,
+    attributes_of,
     children_of,
     describe,
     is_container,
@@ -128,7 +129,7 @@ class TensorFinder:
 
     def _members(self, value: Any) -> Children | None:
         """Many objects can share one large state, so looking through it is counted."""
-        if isinstance(value, Instance) and isinstance(state := value.state, Instance):
+        if state := attributes_of(value):
             self._meet(state, len(state.items) // _FIELDS_A_STEP)
         return module_members(value)
 
