@@ -4,8 +4,11 @@ import json
 import select
 import socket
 import threading
+import uuid
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import fsspec
 
 
 @contextmanager
@@ -47,3 +50,9 @@ def tunnel(handler):
             if not (data := ready[0].recv(1 << 16)):
                 return
             ends[ready[0]].sendall(data)
+
+
+def connect(url, **options):
+    # A project of its own keeps it from the connections of an earlier test on the same port.
+    project = uuid.uuid4().hex
+    return fsspec.filesystem("tffs", endpoint_url=url, token="anon", project=project, **options)

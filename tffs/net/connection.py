@@ -12,12 +12,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+from tffs.net.trust import TlsContext
 from tffs.net.waits import ready
 from tffs.options import KIB, MIB
 from tffs.runtime.workers import check_cancelled
 
 if TYPE_CHECKING:
-    from tffs.net.bulk_tls import BulkReader
+    from tffs.net.fast_tls import FastChannel
 
 Address = tuple[socket.AddressFamily, Any]
 
@@ -38,12 +39,12 @@ class Connection:
         self.is_trickling = False
         """Whether the last bytes were all that a whole wait had brought."""
         self._pid = os.getpid()
-        self._bulk: BulkReader | None = None
         self._scratch = memoryview(bytearray(_LINE_BUFFER))
         self._unread = b""
         self._is_drained = self._is_secure = False
         self._low_water = 1
         self._socket = socket.socket(address[0], socket.SOCK_STREAM)
+        self._channel: socket.socket | FastChannel = self._socket
         self._socket.setblocking(False)
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
@@ -54,13 +55,15 @@ class Connection:
         if code:
             raise OSError(code, os.strerror(code))
 
-    async def start_tls(self, context: ssl.SSLContext, host: str, *, bulk: bool) -> bool:
-        """Returns whether the connection reads in bulk."""
-        from tffs.net import bulk_tls  # ctypes is slow to import.
-
-        self._socket = secured = context.wrap_socket(
-            self._socket, server_hostname=host, do_handshake_on_connect=False
-        )
+    async def start_tls(self, context: TlsContext, host: str) -> None:
+        secured: ssl.SSLSocket | FastChannel
+        if isinstance(context, ssl.SSLContext):
+            self._socket = secured = context.wrap_socket(
+                self._socket, server_hostname=host, do_handshake_on_connect=False
+            )
+        else:
+            secured = context.channel(self._socket, host)
+        self._channel, self._is_secure = secured, True
         while True:
             try:
                 secured.do_handshake()
@@ -69,15 +72,13 @@ class Connection:
                 await self._wait(select.POLLIN)
             except ssl.SSLWantWriteError:
                 await self._wait(select.POLLOUT)
-        self._is_secure, self._bulk = True, bulk_tls.attach(secured) if bulk else None
-        return self._bulk is not None
 
     async def send(self, data: bytes | bytearray | memoryview) -> None:
         view = memoryview(data)
         while view:
             check_cancelled()
             try:
-                view = view[self._socket.send(view[:_SEND_STEP]) :]
+                view = view[self._channel.send(view[:_SEND_STEP]) :]
             except (BlockingIOError, ssl.SSLWantWriteError):
                 await self._wait(select.POLLOUT)
             except ssl.SSLWantReadError:
@@ -114,7 +115,7 @@ class Connection:
                 is_ready = await ready(self._socket.fileno(), select.POLLIN)
             count = self._receive_ready(buffer)
             if count is not None:
-                is_by_record = self._is_secure and not self._bulk
+                is_by_record = isinstance(self._channel, ssl.SSLSocket)
                 self._is_drained = count < len(buffer) and not is_by_record
                 self.is_trickling = not is_ready
                 return count
@@ -133,10 +134,8 @@ class Connection:
             self._low_water = mark
 
     def _receive_ready(self, buffer: memoryview) -> int | None:
-        if self._bulk:
-            return self._bulk.receive_into(buffer)
         try:
-            return self._socket.recv_into(buffer)
+            return self._channel.recv_into(buffer)
         except (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError):
             return None
 
@@ -182,10 +181,9 @@ class Connection:
         if self._pid == os.getpid():
             with suppress(OSError):
                 socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
-        self._bulk = None
+        self._channel = self._socket  # OpenSSL must not use a number that is given out again.
         self._socket.close()
 
     def __del__(self) -> None:
         if hasattr(self, "_socket"):
-            self._bulk = None
             self._socket.close()

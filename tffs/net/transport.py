@@ -15,7 +15,7 @@ from tffs.net.idle import IdleConnections
 from tffs.net.proxies import proxy_authorization, proxy_for
 from tffs.net.replies import Reply, receive_reply
 from tffs.net.retry import NOTICEABLE_SECONDS, SECONDS_BETWEEN_WARNINGS, Transient
-from tffs.net.trust import make_tls_context
+from tffs.net.trust import TlsContext, make_tls_context
 from tffs.net.waits import blocking, pause
 from tffs.options import KIB
 from tffs.runtime.counters import Counters
@@ -49,7 +49,7 @@ class Transport(PerProcess):
 
     def _reset(self) -> None:
         self._idle = IdleConnections()
-        self._context: ssl.SSLContext | None = None
+        self._context: TlsContext | None = None
         self._context_due = 0.0
 
     def close(self) -> None:
@@ -165,7 +165,7 @@ class Transport(PerProcess):
         return await self._connect_to(fallback, url, patience, context)
 
     async def _connect_to(
-        self, address: Address, url: str, patience: float, context: ssl.SSLContext | None
+        self, address: Address, url: str, patience: float, context: "TlsContext | None"
     ) -> Connection:
         connection = Connection(address, _CONNECT_PATIENCE)
         try:
@@ -175,9 +175,9 @@ class Transport(PerProcess):
             if context:
                 if self._proxy:
                     await self._tunnel(connection, self._proxy)
-                host = _host_and_port(self._origin)[0]
-                is_fast = await connection.start_tls(context, host, bulk=self._fast_tls)
-                self._counters.add("fast_tls_connections" if is_fast else "slow_tls_connections")
+                await connection.start_tls(context, _host_and_port(self._origin)[0])
+                is_slow = isinstance(context, ssl.SSLContext)
+                self._counters.add("slow_tls_connections" if is_slow else "fast_tls_connections")
         except BaseException as error:
             connection.close()
             if isinstance(error, OSError) and not isinstance(error, errors.StatusError):
@@ -215,14 +215,14 @@ class Transport(PerProcess):
         if (status := (await receive_reply(connection)).status) != 200:
             raise ConnectionError(f"the proxy answered HTTP {status}")
 
-    async def _tls_context(self) -> ssl.SSLContext:
+    async def _tls_context(self) -> TlsContext:
         # Loading the authorities is slow, so the first connection does it while the others wait.
         while not self._context and time.monotonic() < self._context_due:
             await pause(0.002)
         if not self._context:
             self._context_due = time.monotonic() + 1
             try:
-                self._context = await blocking(make_tls_context)
+                self._context = await blocking(partial(make_tls_context, fast=self._fast_tls))
             finally:
                 self._context_due = 0.0
         return self._context

@@ -37,6 +37,10 @@ class LoadReport:
     """The module's non-persistent buffers, which no checkpoint holds."""
 
 
+# A pickle holds the values in order, and an older one lacks the last.
+LoadReport.__setstate__ = lambda self, values: self.__init__(*values)  # type: ignore[attr-defined]
+
+
 def fill(
     index: Index,
     target: Any,

@@ -1,0 +1,128 @@
+"""TLS that moves many records in one call, without the GIL.
+
+`SSLSocket.read` returns one 16 KiB record and takes the GIL for each, so beside a busy Python
+thread a download slows twentyfold. OpenSSL's buffering BIO loops over records in C, straight into
+the caller's memory. These classes stand in for `ssl`'s, and verify a server as those do.
+"""
+
+import os
+import socket
+import ssl
+from typing import Any
+
+from tffs.net.openssl import address_of
+
+_SSL_VERIFY_PEER = 1
+_SSL_CTRL_MODE, _SSL_MODE_ACCEPT_MOVING_WRITE_BUFFER = 33, 0x02
+_SSL_CTRL_SET_READ_AHEAD = 41
+_SSL_CTRL_SET_TLSEXT_HOSTNAME = 55
+_SSL_CTRL_SET_MIN_PROTO_VERSION = 123
+_X509_CHECK_FLAG_NO_PARTIAL_WILDCARDS = 0x04
+_SECURITY_LEVEL = 2
+_BIO_C_SET_SSL, _BIO_NOCLOSE = 109, 0
+_BIO_FLAGS_SHOULD_RETRY = 0x08
+_SOCKET_READ_SIZE = 128 * 1024
+
+
+class FastContext:
+    def __init__(self, openssl: Any) -> None:
+        self.openssl = openssl
+        self.handle = handle = openssl.SSL_CTX_new(openssl.TLS_client_method())
+        if not handle:
+            raise _failure(openssl)
+        openssl.SSL_CTX_set_verify(handle, _SSL_VERIFY_PEER, None)
+        openssl.SSL_CTX_ctrl(handle, _SSL_CTRL_SET_MIN_PROTO_VERSION, ssl.TLSVersion.TLSv1_2, None)
+        openssl.SSL_CTX_ctrl(handle, _SSL_CTRL_MODE, _SSL_MODE_ACCEPT_MOVING_WRITE_BUFFER, None)
+        openssl.SSL_CTX_ctrl(handle, _SSL_CTRL_SET_READ_AHEAD, 1, None)
+        openssl.SSL_CTX_set_default_read_buffer_len(handle, _SOCKET_READ_SIZE)
+        # Freeing must send nothing: the descriptor may be closed, or a forked parent's.
+        openssl.SSL_CTX_set_quiet_shutdown(handle, 1)
+
+    def load_verify_locations(self, cafile: str | None = None, capath: str | None = None) -> None:
+        places = [os.fsencode(it) if it else None for it in (cafile, capath)]
+        if cafile:
+            open(cafile, "rb").close()  # For a plainer error than OpenSSL's.
+        self.openssl.ERR_clear_error()
+        if self.openssl.SSL_CTX_load_verify_locations(self.handle, *places) != 1:
+            raise _failure(self.openssl)
+
+    def channel(self, sock: socket.socket, host: str) -> "FastChannel":
+        return FastChannel(self, sock, host)
+
+    def __del__(self) -> None:
+        self.openssl.SSL_CTX_free(self.handle)
+
+
+class FastChannel:
+    """TLS on a non-blocking socket, which stays the caller's to close."""
+
+    _chain = None
+
+    def __init__(self, context: FastContext, sock: socket.socket, host: str) -> None:
+        self._openssl = openssl = context.openssl
+        self._ssl = handle = openssl.SSL_new(context.handle)
+        if not (handle and openssl.SSL_set_fd(handle, sock.fileno())):
+            raise _failure(openssl)
+        level = max(openssl.SSL_get_security_level(handle), _SECURITY_LEVEL)
+        openssl.SSL_set_security_level(handle, level)
+        openssl.SSL_set_hostflags(handle, _X509_CHECK_FLAG_NO_PARTIAL_WILDCARDS)
+        name = host.encode("ascii" if host.isascii() else "idna")
+        is_address = openssl.X509_VERIFY_PARAM_set1_ip_asc(openssl.SSL_get0_param(handle), name)
+        is_named = is_address or (
+            name[:1] not in b"."  # OpenSSL takes no name for any, and a dot for all subdomains.
+            and openssl.SSL_set1_host(handle, name)
+            and openssl.SSL_ctrl(handle, _SSL_CTRL_SET_TLSEXT_HOSTNAME, 0, name)
+        )
+        if not is_named:
+            raise _failure(openssl)
+        records = openssl.BIO_new(openssl.BIO_f_ssl())
+        self._chain = openssl.BIO_new(openssl.BIO_f_buffer())
+        if not (records and self._chain):
+            raise _failure(openssl)
+        openssl.BIO_ctrl(records, _BIO_C_SET_SSL, _BIO_NOCLOSE, handle)
+        openssl.BIO_push(self._chain, records)
+
+    def do_handshake(self) -> None:
+        self._openssl.ERR_clear_error()  # Errors queue per thread, and a stale one fails a call.
+        self._checked(self._openssl.SSL_connect(self._ssl))
+
+    def send(self, data: memoryview) -> int:
+        """All of `data`. After a wait, the same bytes must be given again."""
+        self._openssl.ERR_clear_error()
+        return self._checked(self._openssl.SSL_write(self._ssl, address_of(data), len(data)))
+
+    def recv_into(self, buffer: memoryview) -> int:
+        """All that has arrived and fits, or 0 at the end or on an error."""
+        self._openssl.ERR_clear_error()
+        count: int = self._openssl.BIO_read(self._chain, address_of(buffer), len(buffer))
+        if count > 0:
+            return count
+        if self._openssl.BIO_test_flags(self._chain, _BIO_FLAGS_SHOULD_RETRY):
+            raise ssl.SSLWantReadError
+        self._openssl.ERR_clear_error()
+        return 0
+
+    def _checked(self, result: int) -> int:
+        if result > 0:
+            return result
+        kind = self._openssl.SSL_get_error(self._ssl, result)
+        if kind == ssl.SSL_ERROR_WANT_READ:
+            raise ssl.SSLWantReadError
+        if kind == ssl.SSL_ERROR_WANT_WRITE:
+            raise ssl.SSLWantWriteError
+        if verdict := self._openssl.SSL_get_verify_result(self._ssl):
+            error = ssl.SSLCertVerificationError()
+            error.verify_message = self._openssl.X509_verify_cert_error_string(verdict).decode()
+            raise error
+        raise _failure(self._openssl)
+
+    def __del__(self) -> None:
+        self._openssl.BIO_free_all(self._chain)
+        self._openssl.SSL_free(self._ssl)
+
+
+def _failure(openssl: Any) -> ssl.SSLError:
+    code = openssl.ERR_peek_last_error()
+    reason = openssl.ERR_reason_error_string(code) if code else None
+    openssl.ERR_clear_error()
+    return ssl.SSLError(ssl.SSL_ERROR_SSL, f"TLS: {(reason or b'the connection broke').decode()}")
