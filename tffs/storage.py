@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, cast
+from typing import Any
 
 from tffs.backends.gcs.backend import GcsBackend
 from tffs.backends.posix.backend import PosixBackend
@@ -52,14 +52,6 @@ class Storage:
         self.last_wanted = time.monotonic()
         self._backends: dict[str, Backend] = {}
         self._foreign_options = foreign_options or {}
-
-    @property
-    def posix(self) -> PosixBackend:
-        return cast(PosixBackend, self.backend("/"))
-
-    @property
-    def gcs(self) -> GcsBackend:
-        return cast(GcsBackend, self.backend(paths.GCS))
 
     def backend(self, url: str) -> Backend:
         """Built on first use, so that one backend's bad settings cannot break another."""

@@ -299,6 +299,7 @@ def test_settings_that_break_gcs_leave_local_files_alone(tmp_path, monkeypatch):
     assert tffs.load(path, framework="numpy", storage_options=options)["w"].tolist() == [1, 1]
     fs = fsspec.filesystem("tffs", **options)
     fs.cp(str(path), str(tmp_path / "copy"))
+    fs.invalidate_cache()
     assert (len(fs.ls(str(tmp_path))), fs.stats()["requests"]) == (2, 0)
 
 

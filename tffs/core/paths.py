@@ -135,21 +135,10 @@ def is_own(url: str) -> bool:
     return scheme_of(url) in own_schemes
 
 
-def is_local(url: str) -> bool:
-    return url.startswith("/")
-
-
-def is_gcs(url: str) -> bool:
-    return url.startswith(GCS)
-
-
 def split(url: str) -> tuple[str, str]:
     """The bucket and the object name, which is empty for the bucket itself."""
     bucket, _, key = url.partition("://")[2].partition("/")
     return bucket, key
-
-
-split_gcs = split
 
 
 def join(folder: str, name: str) -> str:
