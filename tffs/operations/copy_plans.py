@@ -130,7 +130,7 @@ def _common_folder(urls: list[str]) -> str:
 
 def below(storage: Storage, entries: Sequence[Stat], base: str, root: str) -> list[Step]:
     """Steps that put each entry under `root`, by its name below `base`."""
-    start = len(base.removesuffix("/")) + 1
+    start = 1 if base == "/" else len(base) + 1
     steps = [
         Step(entry, root if entry.url == base else paths.join(root, entry.url[start:]))
         for entry in entries
