@@ -16,6 +16,7 @@ PAGES = [PROJECT / "README.md", *sorted(PROJECT.glob("docs/*.md"))]
 PROGRAM = """
 import os, sys
 sys.modules["tensorflow"] = None
+os.environ.update(HF_HUB_OFFLINE="1", HF_HOME=os.path.abspath("hf"))
 exec(compile(sys.argv[1], "examples", "exec"))
 print("done", flush=True)
 os._exit(0)

@@ -129,6 +129,7 @@ def test_a_copy_can_pass_over_a_missing_source(fs, root):
         ("generation", lambda fs: fs.open("bucket/f", "wb", generation=1)),
         ("generation", lambda fs: fs.info("bucket/f", generation="latest")),
         ("generation", lambda fs: fs.rm(["bucket/f"], generation=1)),
+        ("client_kwargs", lambda fs: type(fs)(client_kwargs={"endpoint_url": "http://127.0.0.1"})),
         ("anon", lambda fs: type(fs)(anon="perhaps")),
     ],
 )
@@ -158,6 +159,27 @@ def test_no_method_lets_an_unknown_keyword_vanish(gcs, tmp_path, kind):
         with pytest.raises(ValueError, match="misspelt"):
             list(method(fs, *(samples.get(it, path) for it in needed), misspelt=True))
     assert (gcs.names("bucket"), gcs.get("bucket", "f")) == (["f"], b"data")
+
+
+@pytest.mark.parametrize("kind", [TffsFileSystem, GcsFileSystem])
+def test_a_keyword_that_asks_for_what_happens_anyway_is_taken(gcs, kind):
+    gcs.put("bucket", "d/f", b"data")
+    fs, found = kind(), ["bucket/d/f"]
+    assert fs.glob("bucket/**/f", recursive=True) == fs.glob("bucket/*/f", recursive=False) == found
+    assert fs.find("bucket", recursive=True) == fs.ls("bucket/d", recursive=False) == found
+    assert fs.info("bucket/d/f", detail=True)["size"] == 4
+    assert list(fs.walk("bucket/d", followlinks=False)) == [("bucket/d", [], ["f"])]
+    with pytest.raises(ValueError, match="recursive"):
+        fs.ls("bucket", recursive=True)
+
+
+def test_a_whole_bucket_goes_into_a_folder_under_its_name(gcs, fs, tmp_path):
+    gcs.put("bucket", "d/f", b"data")
+    gcs.create_bucket("other")
+    fs.get("bucket", str(tmp_path), recursive=True)
+    fs.cp("bucket", "other/in/", recursive=True)
+    assert (tmp_path / "bucket/d/f").read_bytes() == b"data"
+    assert fs.find("other") == ["other/in/bucket/d/f"]
 
 
 def test_options_meant_for_open_become_its_defaults(root):

@@ -29,10 +29,12 @@ ON_ERROR = ("raise", "omit", "ignore")
 
 _OWN_SCHEME = re.compile(r"(?:tffs|gs|gcs|file)(?:://|::)", re.IGNORECASE)
 # Libraries pass these to whatever filesystem they are given. None changes a result here.
-_GENERIC_OPTIONS = ("cache_options", "cache_type", "listings_expiry_time", "max_paths")
+_GENERIC_OPTIONS = ("buffering", "cache_options", "cache_type", "listings_expiry_time", "max_paths")
 _GENERIC_HINTS = ("batch_size", "cache_options", "cache_type", "chunksize", "size")
 # Hugging Face datasets gives the filesystem what is meant for `open`.
 _OPEN_DEFAULTS = ("block_size", "encoding", "errors", "newline")
+# It also passes these for a compressed file. tffs follows the proxy variables in any case.
+_HTTP_CLIENT = {"requote_redirect_url": False, "trust_env": True}
 _PUBLIC_TOKENS = ("anon", "cloud", "google_default")
 
 
@@ -71,6 +73,8 @@ class Base(AbstractFileSystem):  # type: ignore[misc]
         self._open_defaults = {name: own.pop(name, None) for name in _OPEN_DEFAULTS}
         for name in _GENERIC_OPTIONS:
             own.pop(name, None)
+        if not dict(own.pop("client_kwargs", None) or {}).items() <= _HTTP_CLIENT.items():
+            raise InvalidArgumentError("client_kwargs", "tffs has no aiohttp client to give it to")
         if not _truth("use_listings_cache", use_listings_cache):
             own["stat_cache_max_age"] = 0
         if _truth("anon", anon):
@@ -336,10 +340,15 @@ class Base(AbstractFileSystem):  # type: ignore[misc]
             raise InvalidArgumentError("if_generation_match", "mode='create' contradicts it")
         return replace(options, if_version=ABSENT)
 
-    def _refuse(self, arguments: dict[str, Any]) -> None:
-        """Act on `refresh`, and refuse what is no known hint: a misspelt name must not vanish."""
+    def _refuse(self, arguments: dict[str, Any], **always: bool) -> None:
+        """Act on `refresh`, and refuse what is no known hint: a misspelt name must not vanish.
+
+        `always` holds keywords of `os` and `glob` that ask for what the call does in any case.
+        """
         for name, value in arguments.items():
-            if name == "refresh":
+            if name in always:
+                check_choice(name, value, (always[name],))
+            elif name == "refresh":
                 if value:
                     self.invalidate_cache()
             elif name not in self._ignored_arguments:
@@ -349,8 +358,8 @@ class Base(AbstractFileSystem):  # type: ignore[misc]
 def check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
     """Refuse a misspelt value by the argument's name."""
     if value not in choices:
-        listed = ", ".join(map(repr, choices))
-        raise InvalidArgumentError(name, f"must be one of {listed}, not {value!r}")
+        listed = " or ".join(map(repr, choices))
+        raise InvalidArgumentError(name, f"must be {listed}, not {value!r}")
 
 
 def each_path(given: Paths) -> list[PathArgument]:

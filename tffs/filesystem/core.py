@@ -455,7 +455,7 @@ class TffsFileSystem(AsyncMethods, Copying):
             self.pipe_file(path, b"", **kwargs)
             return
         try:
-            self.pipe_file(path, b"", "create", **{"autocommit": True} | kwargs)
+            self.pipe_file(path, b"", mode="create", **{"autocommit": True} | kwargs)
         except FileExistsError:
             self._backend(url := self._url(path)).touch(url)
 

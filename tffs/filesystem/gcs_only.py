@@ -1,5 +1,6 @@
 """The filesystem as a stand-in for gcsfs."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NoReturn
@@ -21,14 +22,15 @@ from tffs.filesystem.stand_in.changes import GcsfsChanges, with_guessed_type
 from tffs.filesystem.stand_in.inflated import InflatedFile
 from tffs.filesystem.stand_in.markers import NoObjectError, stat_marker
 from tffs.filesystem.stand_in.options import CONSISTENCIES, refuse_acls, tffs_options
+from tffs.filesystem.stand_in.positions import in_gcsfs_order
 from tffs.operations.contents import Slice
 from tffs.options import MIB
 
 _POSITIONAL_OPTIONS = ("project", "access", "token")
 # They tune what tffs settles in its own way, and change no result.
 _GCSFS_HINTS = (
-    *("batchsize", "chunk_size", "concurrency", "finalize_on_close", "max_prefetch_size"),
-    *("timeout", "update_cache", "use_experimental_adaptive_prefetching"),
+    *("batchsize", "chunk_size", "concurrency", "finalize_on_close", "items_per_call"),
+    *("max_prefetch_size", "timeout", "update_cache", "use_experimental_adaptive_prefetching"),
 )
 
 
@@ -52,6 +54,7 @@ def register(protocol: str = "gs") -> None:
     fsspec.register_implementation(protocol, GcsFileSystem, clobber=True)
 
 
+@in_gcsfs_order
 class GcsFileSystem(GcsfsChanges):
     """Every path is GCS, `/bucket/key` too, and gcsfs's options, names and results apply.
 
@@ -76,6 +79,7 @@ class GcsFileSystem(GcsfsChanges):
     protocol = ("gs", "gcs")
     _ignored_arguments = (*TffsFileSystem._ignored_arguments, *_GCSFS_HINTS)
     _inflates = True
+    default_block_size = 5 * MIB
 
     def __init__(
         self,
@@ -92,7 +96,7 @@ class GcsFileSystem(GcsfsChanges):
         self.project = self._storage.options.project
         self.requester_pays = self._storage.options.requester_pays
         self.default_location = default_location
-        self.default_block_size = options.get("block_size") or 5 * MIB
+        self.default_block_size = options.get("block_size") or self.default_block_size
         self.default_cache_type = options.get("cache_type")
         self.consistency = options.get("consistency", "none")
         self.cache_timeout, self.timeout = options.get("cache_timeout"), options.get("timeout")
@@ -105,15 +109,20 @@ class GcsFileSystem(GcsfsChanges):
         fields = fixed_fields(arguments.pop("fixed_key_metadata", None))
         if key := arguments.pop("kms_key_name", None):
             fields["kmsKeyName"] = key
+        if isinstance(given := arguments.get("metadata"), Mapping):  # GCS stores 1 as "1".
+            arguments["metadata"] = {
+                name: json.dumps(it) if isinstance(it, int | float) else it
+                for name, it in given.items()
+            }
         return replace(super()._write_options(arguments), fields=fields)
 
-    def _refuse(self, arguments: dict[str, Any]) -> None:
+    def _refuse(self, arguments: dict[str, Any], **always: bool) -> None:
         refuse_acls(arguments)
         check_choice("consistency", arguments.pop("consistency", None), CONSISTENCIES)
         for name in ("generation", "versions"):
             if not arguments.get(name):
                 arguments.pop(name, None)
-        super()._refuse(arguments)
+        super()._refuse(arguments, **always)
 
     def _readable(self, path: PathArgument, generation: Generation = None) -> Name:
         name = self._parse(path)
@@ -148,6 +157,8 @@ class GcsFileSystem(GcsfsChanges):
         vars(_binary(file)).update(
             fs=self,
             acl=None,
+            cache_type=self.default_cache_type or "adaptive",
+            DEFAULT_BLOCK_SIZE=self.default_block_size,
             consistency=self.consistency,
             timeout=None,
             kms_key_name=options.fields.get("kmsKeyName"),
@@ -171,14 +182,42 @@ class GcsFileSystem(GcsfsChanges):
         return "torage.googleapis.com" in (self._storage.options.endpoint_url or self.base)
 
     def split_path(self, path: PathArgument) -> tuple[str, str, str | None]:
-        """Give a path's bucket, its object's name, and with `version_aware` its generation."""
+        """Take a path apart.
+
+        Args:
+            path: A bucket or object.
+
+        Returns:
+            The bucket, the object's name, and the generation that a `version_aware` path names.
+
+        Example:
+            ```python
+            bucket, key, generation = fs.split_path("gs://bucket/run/key")
+            ```
+        """
         name = self._strip_protocol(path)
         name, generation = split_generation(name) if self.version_aware else (name, None)
         bucket, _, key = name.partition("/")
         return bucket, key, generation
 
     def getxattr(self, path: PathArgument, attr: str) -> str:
-        """Give one value of an object's custom metadata, or raise KeyError."""
+        """Read one value of an object's custom metadata.
+
+        Args:
+            path: The object.
+            attr: The value's name.
+
+        Returns:
+            The value.
+
+        Raises:
+            KeyError: The object has none of that name.
+
+        Example:
+            ```python
+            owner = fs.getxattr("bucket/key", "owner")
+            ```
+        """
         return str(self.info(path).get("metadata", {})[attr])
 
     def setxattrs(
@@ -189,7 +228,27 @@ class GcsFileSystem(GcsfsChanges):
         fixed_key_metadata: Mapping[str, str] | None = None,
         **metadata: str | None,
     ) -> dict[str, str]:
-        """Set custom metadata, or with None remove it, and return all that there is now."""
+        """Change an object's metadata. Its content and generation stay.
+
+        Args:
+            path: The object.
+            content_type: Its new media type.
+            content_encoding: Its new encoding, such as "gzip".
+            fixed_key_metadata: Any of `cache_control`, `content_disposition`,
+                `content_encoding`, `content_language` and `custom_time`.
+            **metadata: Custom values to set, or with None to remove. Others stay.
+
+        Returns:
+            All the custom metadata that there is now.
+
+        Raises:
+            FileNotFoundError: Nothing is there.
+
+        Example:
+            ```python
+            fs.setxattrs("bucket/key", owner="ada", draft=None)
+            ```
+        """
         named = {"contentType": content_type, "contentEncoding": content_encoding}
         document: dict[str, Any] = {name: it for name, it in named.items() if it is not None}
         document |= fixed_fields(fixed_key_metadata) | {"metadata": metadata}
@@ -199,7 +258,20 @@ class GcsFileSystem(GcsfsChanges):
         return dict(self._describe(self._backend().patch(url, document)).get("metadata", {}))
 
     def make_bucket_requester_pays(self, path: PathArgument, state: bool = True) -> None:
-        """Have a bucket bill its callers, or with False its owner again."""
+        """Have a bucket bill its callers.
+
+        Args:
+            path: The bucket.
+            state: False has it bill its owner again.
+
+        Raises:
+            FileNotFoundError: There is no such bucket.
+
+        Example:
+            ```python
+            fs.make_bucket_requester_pays("bucket")
+            ```
+        """
         if not self._backend().is_bucket(url := self._url(path)):
             raise InvalidArgumentError(url, "expected a bucket's name alone")
         self._backend().patch(url, {"billing": {"requesterPays": state}})

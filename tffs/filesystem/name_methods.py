@@ -78,7 +78,7 @@ class Listing(Base):
             generation = fs.info("bucket/key")["generation"]
             ```
         """
-        self._refuse(kwargs)
+        self._refuse(kwargs, detail=True, follow_symlinks=True)
         return self._describe(self._stat(path, generation))
 
     def exists(self, path: PathArgument, generation: Generation = None, **kwargs: Any) -> bool:
@@ -100,7 +100,7 @@ class Listing(Base):
             is_done = fs.exists("bucket/run/_SUCCESS")
             ```
         """
-        self._refuse(kwargs)
+        self._refuse(kwargs, follow_symlinks=True)
         return self._find_stat(path, generation) is not None
 
     def lexists(self, path: PathArgument, **kwargs: Any) -> bool:
@@ -179,11 +179,12 @@ class Listing(Base):
         """
         return self._stat(path).size
 
-    def sizes(self, paths: Sequence[PathArgument]) -> list[int]:
+    def sizes(self, paths: Sequence[PathArgument], **kwargs: Any) -> list[int]:
         """Ask for several files' sizes at once.
 
         Args:
             paths: The files.
+            **kwargs: fsspec's hints.
 
         Returns:
             Their sizes in bytes, in order.
@@ -196,6 +197,7 @@ class Listing(Base):
             total = sum(fs.sizes(["bucket/a", "bucket/b"]))
             ```
         """
+        self._refuse(kwargs)
         if isinstance(paths, str | bytes):
             raise InvalidArgumentError("paths", "must be a list of paths")
         return self._for_each(self.size, list(paths))
@@ -314,7 +316,7 @@ class Listing(Base):
             generations = [it["generation"] for it in fs.ls("bucket/key", True, versions=True)]
             ```
         """
-        self._refuse(kwargs)
+        self._refuse(kwargs, recursive=False)
         if self._is_top(path):
             buckets = self._backend().list_buckets()
             entries = [it for it in buckets if self._name(it.url).startswith(prefix or "")]
@@ -398,7 +400,7 @@ class Listing(Base):
             shards = fs.find("bucket/data", prefix="train-")
             ```
         """
-        self._refuse(kwargs)
+        self._refuse(kwargs, recursive=True)
         name = self._parse(path)
         search.check_depth(name.url, maxdepth)
         try:
@@ -406,10 +408,14 @@ class Listing(Base):
                 return self._listed(self._below(name, maxdepth, withdirs, prefix or ""), detail)
             entries = self._versions(name, True, prefix or "", soft_deleted)
         except FileNotFoundError:
+            self._found_nothing(name.url)
             entries = []
         if maxdepth is not None:
             entries = [it for it in entries if it.url.count("/", len(name.url)) <= maxdepth]
         return self._listed([it for it in entries if withdirs or not it.is_dir], detail)
+
+    def _found_nothing(self, url: str) -> None:
+        """A search that finds nothing is no error here, even for want of a bucket."""
 
     def du(
         self,
@@ -439,7 +445,7 @@ class Listing(Base):
             gigabytes = fs.du("bucket/run") / 1e9
             ```
         """
-        self._refuse(kwargs)
+        self._refuse(kwargs, recursive=True)
         entries = self._below(self._parse(path), maxdepth, withdirs, "")
         if total:
             return sum(entry.size for entry in entries)
@@ -479,7 +485,7 @@ class Listing(Base):
             ```
         """
         url = self._url(path)
-        self._refuse(kwargs)
+        self._refuse(kwargs, recursive=True, followlinks=False)
         search.check_depth(url, maxdepth)
         handle = error_handler(on_error)
 
@@ -526,12 +532,16 @@ class Listing(Base):
             shards = fs.glob("bucket/data/**/*.parquet")
             ```
         """
-        self._refuse(kwargs)
         name = self._parse(path)
+        if "**" not in name.url:
+            kwargs.pop("recursive", None)
+        self._refuse(kwargs, recursive=True, include_hidden=True)
         if patterns.has_magic(name.url) or not (name.is_folder or name.generation):
             found = patterns.glob(self._storage, name.url, maxdepth)
         else:
             found = [literal] if (literal := self._find_stat(path)) else []
+        if not found:
+            self._found_nothing(name.url)
         wanted = [it for it in found if (withdirs if it.is_dir else not name.is_folder)]
         return self._listed(wanted, detail)
 

@@ -96,26 +96,83 @@ class GFile(Generic[_Content]):
             self._file.seek(position)
 
     def read(self, n: int | None = -1) -> _Content:
-        """Read `n` characters or bytes, or by default all that is left."""
+        """Read text, or in a binary mode bytes.
+
+        Args:
+            n: How many characters or bytes, at most. By default, all that is left.
+
+        Returns:
+            What was read, which is empty at the end.
+
+        Raises:
+            PermissionDeniedError: The file is open for writing.
+
+        Example:
+            ```python
+            magic = file.read(4)
+            ```
+        """
         with self._turn.lock:
             content: _Content = self._reader().read(n)
             return content
 
     def readinto(self, buffer: "WriteableBuffer") -> int:
-        """Fill `buffer` with bytes, in text mode too, and return how many there were."""
+        """Read bytes into a buffer, in text mode too.
+
+        Args:
+            buffer: Where they go.
+
+        Returns:
+            How many there were. It is short only at the end.
+
+        Raises:
+            PermissionDeniedError: The file is open for writing.
+
+        Example:
+            ```python
+            count = file.readinto(header := bytearray(8))
+            ```
+        """
         self._allowed(self._file.readable(), "read")
         with self._turn.lock:
             self._drop_decoder()
             return int(self._file.readinto(buffer))
 
     def readline(self, size: int = -1) -> _Content:
-        """Read through the next line feed, but no more than `size`. Empty at the end."""
+        """Read through the next line feed.
+
+        Args:
+            size: Read no more than this.
+
+        Returns:
+            The line with its end, or nothing at the end of the file.
+
+        Raises:
+            PermissionDeniedError: The file is open for writing.
+
+        Example:
+            ```python
+            columns = file.readline().rstrip().split(",")
+            ```
+        """
         with self._turn.lock:
             line: _Content = self._reader().readline(size)
             return line
 
     def readlines(self) -> list[_Content]:
-        """Read all the lines that are left."""
+        """Read all the lines that are left.
+
+        Returns:
+            Each line, with its end.
+
+        Raises:
+            PermissionDeniedError: The file is open for writing.
+
+        Example:
+            ```python
+            count = len(file.readlines())
+            ```
+        """
         return list(self)
 
     def __iter__(self) -> Self:
@@ -130,7 +187,23 @@ class GFile(Generic[_Content]):
     next = __next__
 
     def write(self, file_content: "str | ReadableBuffer") -> int:
-        """Write text or bytes, in any mode, and return the count of characters or bytes."""
+        """Write text or bytes, in a text or a binary mode alike.
+
+        Args:
+            file_content: What to write. Text is stored as UTF-8.
+
+        Returns:
+            The count of characters or bytes.
+
+        Raises:
+            PermissionDeniedError: The file is open for reading.
+            ValueError: It is closed.
+
+        Example:
+            ```python
+            file.write("step 1\\n")
+            ```
+        """
         self._allowed(self._file.writable(), "write")
         data = file_content.encode() if isinstance(file_content, str) else file_content
         if self._file.readable():
@@ -142,12 +215,41 @@ class GFile(Generic[_Content]):
         return len(file_content) if isinstance(file_content, str) else int(count)
 
     def writelines(self, lines: "Iterable[str | ReadableBuffer]") -> None:
-        """Write each, adding no line ends."""
+        """Write several pieces, adding no line ends.
+
+        Args:
+            lines: Text or bytes.
+
+        Raises:
+            PermissionDeniedError: The file is open for reading.
+
+        Example:
+            ```python
+            file.writelines(f"{step}\\n" for step in range(3))
+            ```
+        """
         for line in lines:
             self.write(line)
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        """Move, and return the new position. Offsets count bytes, in text mode too."""
+        """Move to another position.
+
+        Args:
+            offset: In bytes, in text mode too.
+            whence: 0 counts from the start, 1 from here, and 2 from the end.
+
+        Returns:
+            The new position.
+
+        Raises:
+            OSError: The position is before the start, or the file cannot seek.
+
+        Example:
+            ```python
+            file.seek(-8, os.SEEK_END)
+            ```
+        """
+        self._allowed(self._file.seekable(), "seek")
         with self._turn.lock, os_errors(self._url):
             self._drop_decoder()
             return int(self._file.seek(offset, whence))
@@ -162,7 +264,17 @@ class GFile(Generic[_Content]):
         return int(self._file.size)
 
     def flush(self) -> None:
-        """Publish what was written so far, and wait until it is durable."""
+        """Publish what was written so far, and wait until it is durable.
+
+        Raises:
+            StatusError: It could not be published.
+
+        Example:
+            ```python
+            file.write("step 1\\n")
+            file.flush()
+            ```
+        """
         try:
             if self._file.writable():
                 self._file.sync()
@@ -171,7 +283,16 @@ class GFile(Generic[_Content]):
                 raise
 
     def close(self) -> None:
-        """Publish and close. If that fails, the old content remains."""
+        """Publish and close. Closing again does nothing.
+
+        Raises:
+            StatusError: It could not be published. The old content remains.
+
+        Example:
+            ```python
+            file.close()
+            ```
+        """
         self._file.close()
 
     @property

@@ -2,17 +2,20 @@
 
 import logging
 import mimetypes
+import os
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
+
+from fsspec.callbacks import Callback
 
 from tffs.core import paths
 from tffs.core.backend import WriteOptions, find_stat, missing_bucket
 from tffs.core.paths import PathArgument
-from tffs.core.stat import Stat
+from tffs.core.stat import PinnedStat, Stat
 from tffs.errors import InvalidArgumentError, NotFoundError
-from tffs.filesystem.base import Paths
+from tffs.filesystem.base import Paths, each_path, is_many
 from tffs.filesystem.copy_methods import Operands
 from tffs.filesystem.spellings import Generation
 from tffs.filesystem.stand_in.inflated import download_inflated, inflated_pieces, is_deflated
@@ -41,9 +44,7 @@ class GcsfsChanges(GcsfsListing):
     def _is_flat(self, url: str) -> bool:
         return not self._backend(url).has_real_folders(url)
 
-    def mkdir(
-        self, path: PathArgument, create_parents: bool = False, **kwargs: Any
-    ) -> None:
+    def mkdir(self, path: PathArgument, create_parents: bool = False, **kwargs: Any) -> None:
         """Make a bucket, or a folder in a hierarchical one. Any other folder needs no making.
 
         Args:
@@ -51,7 +52,7 @@ class GcsfsChanges(GcsfsListing):
             create_parents: Make a folder's bucket too, if it is missing.
             **kwargs: For a bucket: `location`, `acl`, `default_acl`, `iam_configuration`,
                 `enable_versioning`, `enable_object_retention`, `enable_hierarchical_namespace`,
-                `placement`, and fields of its resource, such as `labels`.
+                `placement`, `exist_ok`, and fields of its resource, such as `labels`.
 
         Raises:
             FileExistsError: The bucket exists.
@@ -65,19 +66,15 @@ class GcsfsChanges(GcsfsListing):
         fields = bucket_fields(kwargs)
         fields["location"] = kwargs.pop("location", None) or self.default_location
         kwargs.pop("mode", None)  # UPath passes it, and a bucket has none.
+        exist_ok = kwargs.pop("exist_ok", False)
         self._refuse(kwargs)
         url, is_folder, _ = self._target(path)
         bucket = paths.GCS + paths.split(url)[0]
-        if (url == bucket and not is_folder) or self._lacks(bucket):
+        if (url == bucket and not (is_folder or exist_ok)) or self._lacks(bucket):
             if not (create_parents or url == bucket):
                 raise missing_bucket(url)
             self._backend().create_bucket(bucket, fields)
         self.makedirs(path, exist_ok=True)
-
-    def _lacks(self, bucket: str) -> bool:
-        with suppress(PermissionError):
-            return not self.exists(bucket)
-        return False
 
     def makedirs(self, path: PathArgument, exist_ok: bool = False) -> None:
         """Make a folder in a hierarchical bucket. Elsewhere, objects' names imply folders."""
@@ -85,8 +82,11 @@ class GcsfsChanges(GcsfsListing):
         if has_key and not self._is_flat(self._url(path)):
             super().makedirs(path, exist_ok)
 
-    def rmdir(self, path: PathArgument) -> None:
-        """Delete an empty bucket, or an empty folder in a hierarchical one."""
+    def rmdir(self, path: PathArgument = "", *, bucket: PathArgument = "") -> None:
+        """Delete an empty bucket, or folder in a hierarchical one. `bucket` is gcsfs's `path`."""
+        if path and bucket:
+            raise InvalidArgumentError("bucket", "it is another name for path; give only one")
+        path = path or bucket
         if self._backend().is_bucket(url := self._url(path)) or not self._is_flat(url):
             super().rmdir(path)
 
@@ -171,10 +171,33 @@ class GcsfsChanges(GcsfsListing):
         )
 
     def mv(
-        self, path1: Paths, path2: Paths, recursive: bool = False, *args: Any, **kwargs: Any
+        self,
+        path1: Paths,
+        path2: Paths,
+        recursive: bool = False,
+        maxdepth: int | None = None,
+        callback: Callback | None = None,
+        **kwargs: Any,
     ) -> None:
         """As under `tffs://`, but a folder stays where it is without `recursive=True`."""
-        super().mv(path1, path2, recursive, *args, **kwargs)
+        super().mv(path1, path2, recursive, maxdepth, callback, **kwargs)
+
+    def get(self, rpath: Paths, lpath: Paths, *args: Any, **kwargs: Any) -> None:
+        """As under `tffs://`, but in a folder, `key#123` keeps its generation in its name."""
+        names = [self._parse(it) for it in each_path(rpath)] if self.version_aware else []
+        if names and all(it.generation for it in names) and not is_many(lpath):
+            folder = paths.resolve_own(given := each_path(lpath)[0])
+            if is_many(rpath) or paths.names_folder(given) or os.path.isdir(folder):
+                rpath = [self._spelt(it) for it in names]
+                lpath = [paths.join(folder, paths.basename(it)) for it in rpath]
+        super().get(rpath, lpath, *args, **kwargs)
+
+    def _copy_file(
+        self, source: Stat, target: Operand, callback: Callback | None, options: WriteOptions
+    ) -> None:
+        if self._backend(source.url).is_remote and not self._is_object(source):
+            raise NoObjectError(source.url, "it is a folder")
+        super()._copy_file(source, target, callback, options)
 
     def merge(self, path: PathArgument, paths: Sequence[PathArgument], **kwargs: Any) -> None:
         """As under `tffs://`, but the result does not take the first source's content type."""
@@ -196,14 +219,17 @@ class GcsfsChanges(GcsfsListing):
         skip_missing: bool = False,
         for_move: bool = False,
     ) -> list[Step]:
-        steps = super()._plan(
-            source, target, recursive, maxdepth, skip_missing=skip_missing, for_move=for_move
-        )
+        plan = partial(super()._plan, source, target, recursive, maxdepth, for_move=for_move)
+        # In a recursive call, gcsfs misses a list's sources only if it misses them all.
+        is_lenient = recursive and isinstance(source, list) and isinstance(target, Operand)
+        steps = (is_lenient and plan(skip_missing=True)) or plan(skip_missing=skip_missing)
         if not (recursive and isinstance(source, Operand) and len(steps) == 1) or source.known:
             return steps
         # gcsfs takes an object along with the folder of the same name.
         file, to, _ = steps[0]
-        if file.is_dir or not find_stat(self._backend(source.url), source.url, folder=True):
+        if file.is_dir or file.url != source.url:
+            return steps
+        if not find_stat(self._backend(source.url), source.url, folder=True):
             return steps
         inner = super()._plan(Operand(source.url, True), Operand(to), True, maxdepth)
         if self._backend(to).is_remote:
@@ -227,6 +253,9 @@ class GcsfsChanges(GcsfsListing):
 
         plain, deflated = [], []
         for step in through_links(self._storage, steps):
+            is_live = not isinstance(step.source, PinnedStat)
+            if is_live and step.source.url == step.target and options == WriteOptions():
+                continue  # gcsfs lets an object be copied onto itself.
             if is_deflated(step.source) and not self._backend(step.target).is_remote:
                 deflated.append(step)
             elif not (step.is_folder and self._is_flat(step.target)):

@@ -11,7 +11,7 @@ from typing import Any
 from fsspec import AbstractFileSystem
 
 from tffs.core import paths
-from tffs.core.backend import find_stat
+from tffs.core.backend import find_stat, missing_bucket
 from tffs.core.paths import PathArgument
 from tffs.core.stat import Stat
 from tffs.filesystem.base import Info, Paths, each_path
@@ -59,19 +59,25 @@ class GcsfsListing(TffsFileSystem):
     def info(self, path: PathArgument, generation: Generation = None, **kwargs: Any) -> Info:
         """As under `tffs://`, with times as `datetime`, and for a bucket its resource."""
         if not self._is_top(path) and self._backend().is_bucket(url := self._parse(path).url):
-            self._refuse(kwargs)
+            self._refuse(kwargs, detail=True, follow_symlinks=True)
             with suppress(PermissionError):  # Object roles allow only a listing.
                 return self._describe(self._backend().stat_bucket(url))
         return super().info(path, generation, **kwargs)
 
-    def ls(self, path: PathArgument, *args: Any, **kwargs: Any) -> list[str] | list[Info]:
+    def ls(
+        self,
+        path: PathArgument,
+        detail: bool = False,
+        prefix: str = "",
+        versions: bool = False,
+        *,
+        max_results: int | None = None,
+        **kwargs: Any,
+    ) -> list[str] | list[Info]:
         """As under `tffs://`, but a marked folder lists itself, and `max_results` is a limit."""
-        if not (limit := kwargs.pop("max_results", None)):
-            return super().ls(path, *args, **kwargs)
-        if args[1:] or kwargs.keys() - {"detail"} or self._is_top(path):
-            return super().ls(path, *args, **kwargs)[:limit]
-        entries = self._children(self._parse(path), "", limit)
-        return self._sorted(entries, detail=any(args) or kwargs.get("detail", False))
+        if not max_results or versions or kwargs or self._is_top(path):
+            return super().ls(path, detail, prefix, versions, **kwargs)[: max_results or None]
+        return self._sorted(self._children(self._parse(path), prefix or "", max_results), detail)
 
     def _children(self, name: Name, prefix: str, limit: int | None = None) -> list[Stat]:
         if pinned := self._pin(name):
@@ -96,26 +102,26 @@ class GcsfsListing(TffsFileSystem):
             return [file] if file else []
         if not (prefix or backend.is_bucket(name.url)):
             found.append(Stat(name.url, is_dir=True))
-        entries = [it for it in found if withdirs or not it.is_dir]
+        start = paths.join(name.url, prefix) if prefix else ""
+        entries = [it for it in found if not it.is_dir or (withdirs and it.url.startswith(start))]
         entries += [as_file(it) for it in found if is_marker(it)]
         return [
             it for it in entries if not maxdepth or it.url.count("/", len(name.url)) <= maxdepth
         ]
 
-    def find(  # type: ignore[override]
-        self,
-        path: PathArgument,
-        withdirs: bool = False,
-        detail: bool = False,
-        prefix: str = "",
-        versions: bool = False,
-        maxdepth: int | None = None,
-        **kwargs: Any,
-    ) -> Names:
-        """As under `tffs://`, with gcsfs's order of arguments. Markers count as files."""
-        return super().find(
-            path, maxdepth, withdirs, detail, prefix=prefix, versions=versions, **kwargs
-        )
+    def _versions(self, name: Name, recursive: bool, prefix: str, soft_deleted: bool) -> list[Stat]:
+        found = super()._versions(name, recursive, prefix, soft_deleted)
+        return [as_file(it) if recursive and is_marker(it) else it for it in found]
+
+    def _found_nothing(self, url: str) -> None:
+        bucket = paths.GCS + paths.split(url)[0]
+        if not has_magic(bucket) and self._lacks(bucket):
+            raise missing_bucket(url)
+
+    def _lacks(self, bucket: str) -> bool:
+        with suppress(PermissionError):
+            return not self.exists(bucket)
+        return False
 
     def du(
         self,
@@ -126,7 +132,7 @@ class GcsfsListing(TffsFileSystem):
         **kwargs: Any,
     ) -> int | dict[str, int]:
         """As under `tffs://`, but a missing path holds nothing."""
-        found: Any = self.find(path, withdirs, True, maxdepth=maxdepth, **kwargs)
+        found: Any = self.find(path, withdirs=withdirs, detail=True, maxdepth=maxdepth, **kwargs)
         sizes = {name.rstrip("/"): info["size"] for name, info in found.items()}
         return sum(info["size"] for info in found.values()) if total else sizes
 
@@ -138,15 +144,16 @@ class GcsfsListing(TffsFileSystem):
         on_error: str | Callable[[OSError], object] = "omit",
         *,
         detail: bool = False,
+        versions: bool = False,
         **kwargs: Any,
     ) -> Iterator[Level]:
         """As under `tffs://`, but a marker is a file named "", and a missing folder is empty."""
         top, handle = self._strip_protocol(path), error_handler(on_error)
-        self._refuse(kwargs)
+        self._refuse(kwargs, recursive=True, followlinks=False)
         check_depth(top, maxdepth)
         listing: list[Any] = []
         try:
-            listing = self.ls(top, detail=True)
+            listing = self.ls(top, detail=True, versions=versions)
         except OSError as error:
             handle(error)
         found: dict[bool, dict[str, Info]] = {True: {}, False: {}}
@@ -159,7 +166,7 @@ class GcsfsListing(TffsFileSystem):
             yield top, folders, files
         for folder in folders if maxdepth != 1 else ():
             inner, depth = found[True][folder]["name"].rstrip("/"), maxdepth and maxdepth - 1
-            yield from self.walk(inner, depth, topdown, on_error, detail=detail)
+            yield from self.walk(inner, depth, topdown, on_error, detail=detail, versions=versions)
         if not topdown:
             yield top, folders, files
 
