@@ -2,13 +2,15 @@
 
 import json
 import os
+import signal
+import subprocess
 
 import pytest
 from tffs_emulator import Fault
 
-from tests.commands.support import contents, fill, run
+from tests.commands.support import COMMAND, contents, fill, run
 from tests.commands.test_buckets import KEY
-from tests.support import MIB, ODD_NAMES, noise
+from tests.support import MIB, ODD_NAMES, eventually, noise
 
 DELETE = "--delete-unmatched-destination-objects"
 FILES = {"a": b"one", ".hidden": b"", "sub/b": b"two", "sub/deep/c": noise(3 * MIB)}
@@ -154,6 +156,31 @@ def test_links_and_pipes_are_skipped_aloud_and_keep_their_namesakes(gcs, fs, tmp
     assert contents(fs, "gs://bucket") == {"b": b"b", "file": b"b", "folder/a": b"a"}
     (tmp_path / "real/loop").symlink_to(".")
     run("rsync", "-r", "--no-ignore-symlinks", tmp_path / "d", "gs://bucket", status=1)
+
+
+@pytest.mark.parametrize("direction", ["up", "down"])
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
+def test_a_run_picks_up_where_a_killed_one_stopped(gcs, fs, tmp_path, direction, how):
+    source, target = (str(tmp_path / "d"), "gs://bucket/d")[:: 1 if direction == "up" else -1]
+    files = {f"{n % 3}/{n}": noise(100, n) for n in range(150)} | {"large": noise(3 * MIB)}
+    fill(fs, source, files)
+    gcs.inject(Fault("stall", call=["upload", "download"], name="d/large", after=9, times=None))
+    with subprocess.Popen([*COMMAND, "rsync", "-r", source, target]) as process:
+        eventually(lambda: gcs.faults_fired)
+        process.send_signal(how)
+        assert process.wait(10) == (130 if how == signal.SIGINT else -how)
+    gcs.clear_faults()
+    assert contents(fs, target) == {name: files[name] for name in files.keys() - {"large"}}
+    assert copied("-r", source, target) == ["large"]
+    assert contents(fs, target) == files
+    assert not list(tmp_path.rglob(".tffs-*"))
+
+
+def test_one_unreadable_object_spares_the_others(gcs, fs, tmp_path):
+    fill(fs, "gs://bucket", files := {str(n): noise(9, n) for n in range(20)})
+    gcs.inject(Fault("status", status=403, call="download", name="7", times=None))
+    assert "gs://bucket/7" in run("rsync", "-c", "gs://bucket", tmp_path, status=1).stderr
+    assert contents(fs, str(tmp_path)) == {name: files[name] for name in files.keys() - {"7"}}
 
 
 def test_a_name_cannot_lead_out_of_the_target(gcs, tmp_path):

@@ -6,13 +6,14 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 from tffs.core import paths
 from tffs.core.backend import ABSENT, MissingBucketError, WriteOptions
 from tffs.core.checksums import checksum_of
 from tffs.core.stat import Stat
 from tffs.errors import AbortedError, AlreadyExistsError, InvalidArgumentError, NotDirectoryError
-from tffs.operations import file_copy, tree_copy
+from tffs.operations import file_copy, small_downloads, tree_copy
 from tffs.operations.copy_plans import Step, below, checked, refuse_cycle
 from tffs.operations.delete import delete_entries
 from tffs.operations.patterns import folders_above, with_slash
@@ -227,7 +228,8 @@ def copy(storage: Storage, plan: Plan, track: tree_copy.Tracker) -> None:
             with suppress(OSError):  # Not every filesystem has times, and the bytes are there.
                 os.utime(path, (time.time(), seconds))
 
-    tree_copy.run_steps(storage, plan.copies, copy_one, track)
+    rest = small_downloads.download(storage, plan.copies, partial(_mtime, storage), track)
+    tree_copy.run_steps(storage, rest, copy_one, track)
 
 
 def _obstacles(storage: Storage, plan: Plan) -> list[Stat]:
