@@ -57,6 +57,8 @@ def test_fsspec_open_keeps_the_meaning_of_a_slash(gcs):
     gcs.put("bucket", "f", b"precious")
     with pytest.raises(IsADirectoryError):
         fsspec.open("tffs://bucket/f/", "wb").open()
+    with pytest.raises(FileNotFoundError, match="slash"):
+        fsspec.filesystem("tffs").cat_file("bucket/f/")
     assert gcs.get("bucket", "f") == b"precious"
 
 

@@ -16,7 +16,14 @@ from tffs.core.paths import PathArgument
 from tffs.core.stat import Stat
 from tffs.errors import InvalidArgumentError, IsDirectoryError
 from tffs.files.modes import write_options
-from tffs.filesystem.spellings import FolderName, Generation, Name, one_generation, split_generation
+from tffs.filesystem.spellings import (
+    FolderName,
+    Generation,
+    Name,
+    NoObjectError,
+    one_generation,
+    split_generation,
+)
 from tffs.filesystem.transaction import Transaction, Transactions
 from tffs.operations.contents import Slice
 from tffs.options import VARIABLES, parse_option
@@ -35,6 +42,7 @@ _GENERIC_HINTS = ("batch_size", "cache_options", "cache_type", "chunksize", "siz
 _OPEN_DEFAULTS = ("block_size", "encoding", "errors", "newline")
 # It also passes these for a compressed file. tffs follows the proxy variables in any case.
 _HTTP_CLIENT = {"requote_redirect_url": False, "trust_env": True}
+_SLASHED = "a name that ends in a slash is a folder"
 _PUBLIC_TOKENS = ("anon", "cloud", "google_default")
 
 
@@ -264,7 +272,8 @@ class Base(AbstractFileSystem):  # type: ignore[misc]
         """For a call that reads or deletes one file."""
         name = self._parse(path, generation)
         if name.is_folder:
-            raise IsDirectoryError(name.url, "a name that ends in a slash is a folder")
+            kind = NoObjectError if self._backend(name.url).is_remote else IsDirectoryError
+            raise kind(name.url, _SLASHED)
         return name
 
     def _target(self, path: PathArgument, generation: Generation = None) -> Name:
@@ -276,8 +285,10 @@ class Base(AbstractFileSystem):  # type: ignore[misc]
         return name
 
     def _target_file(self, path: PathArgument, generation: Generation = None) -> str:
-        self._target(path, generation)
-        return self._file(path).url
+        url, is_folder, _ = self._target(path, generation)
+        if is_folder:
+            raise IsDirectoryError(url, _SLASHED)
+        return url
 
     def _backend(self, url: str = paths.GCS) -> Backend:
         return self._storage.backend(url)

@@ -17,10 +17,10 @@ from tffs.files.text import TextReader
 from tffs.filesystem.async_methods import mirror
 from tffs.filesystem.base import check_choice
 from tffs.filesystem.core import TffsFileSystem as TffsFileSystem
-from tffs.filesystem.spellings import Generation, Name, split_generation
+from tffs.filesystem.spellings import Generation, Name, NoObjectError, split_generation
 from tffs.filesystem.stand_in.changes import GcsfsChanges, with_guessed_type
 from tffs.filesystem.stand_in.inflated import InflatedFile
-from tffs.filesystem.stand_in.markers import NoObjectError, stat_marker
+from tffs.filesystem.stand_in.markers import stat_marker
 from tffs.filesystem.stand_in.options import CONSISTENCIES, refuse_acls, tffs_options
 from tffs.filesystem.stand_in.positions import in_gcsfs_order
 from tffs.operations.contents import Slice

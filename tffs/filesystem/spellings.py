@@ -4,12 +4,17 @@ import numbers
 import re
 from typing import NamedTuple
 
-from tffs.errors import InvalidArgumentError
+from tffs.errors import InvalidArgumentError, NotFoundError
+from tffs.operations.delete import NotAFileError
 
 Generation = int | str | None
 
 _FRAGMENT = re.compile(r"([^/]+/.+)#([0-9]+)", re.DOTALL)
 _QUERY = re.compile(r"([^/]+/[^?]+)\?(?:[^#]*?&)??generation=([0-9]+)(?:&[^#]*)?#?", re.DOTALL)
+
+
+class NoObjectError(NotFoundError, NotAFileError):
+    """A folder was named for an object, which in a bucket is also a FileNotFoundError."""
 
 
 class Name(NamedTuple):

@@ -17,10 +17,10 @@ from tffs.core.stat import PinnedStat, Stat
 from tffs.errors import InvalidArgumentError, NotFoundError
 from tffs.filesystem.base import Paths, each_path, is_many
 from tffs.filesystem.copy_methods import Operands
-from tffs.filesystem.spellings import Generation
+from tffs.filesystem.spellings import Generation, NoObjectError
 from tffs.filesystem.stand_in.inflated import download_inflated, inflated_pieces, is_deflated
 from tffs.filesystem.stand_in.listings import GcsfsListing
-from tffs.filesystem.stand_in.markers import NoObjectError, is_marker, write_marker
+from tffs.filesystem.stand_in.markers import is_marker, write_marker
 from tffs.filesystem.stand_in.options import bucket_fields
 from tffs.operations import delete, search, tree_copy
 from tffs.operations.copy_plans import Step, through_links

@@ -4,12 +4,7 @@ from dataclasses import replace
 
 from tffs.core.backend import Backend, WriteOptions
 from tffs.core.stat import Stat
-from tffs.errors import NotFoundError
-from tffs.operations.delete import NotAFileError
-
-
-class NoObjectError(NotFoundError, NotAFileError):
-    """A folder was named for an object, which to gcsfs is a FileNotFoundError."""
+from tffs.filesystem.spellings import NoObjectError
 
 
 def is_marker(entry: Stat) -> bool:
