@@ -45,12 +45,12 @@ def read_array(clock: Clock, library: str, total: int) -> None:
     assert values.sum() == total
 
 
-def race(title: str, work: Contender, scratch: Path, total: int) -> None:
+def race(title: str, work: Contender, scratch: Path, total: int, limit: float = 1) -> None:
     os.sync()
     contenders = by_library(work, "tffs", "gcsfs")
     with reading_server(scratch, "cloud") as url:
         ours, theirs = compare(title, contenders, url, total=total).values()
-    verdict("tffs / gcsfs", ours.seconds / theirs.seconds, 1)
+    verdict("tffs / gcsfs", ours.seconds / theirs.seconds, limit)
 
 
 def parquet(scratch: Path) -> None:
@@ -70,7 +70,7 @@ def zarr(scratch: Path) -> None:
 
     values = np.random.default_rng(0).integers(0, 1 << 31, (1000, 1 << 15))
     create_array(scratch / "bucket/a.zarr", data=values, chunks=(1, 1 << 15))
-    race("a zarr array of 1,000 chunks of 256 KiB", read_array, scratch, int(values.sum()))
+    race("a zarr array of 1,000 chunks of 256 KiB", read_array, scratch, int(values.sum()), 0.9)
 
 
 if __name__ == "__main__":

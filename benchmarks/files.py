@@ -1,6 +1,6 @@
 """Reading, writing and listing plain files, beside gcsfs and obstore's fsspec layer.
 
-python -m benchmarks.files [reads] [writes] [local] [memory] [listing] [start]
+python -m benchmarks.files [scan] [small] [ranges] [ends] [writes] [local] [memory] [listing] [start]
 """
 
 import os
@@ -159,25 +159,33 @@ def against_the_fastest(found: dict[str, Any], limit: float) -> None:
     verdict(f"tffs / {peer}", found["tffs"].seconds / seconds, limit)
 
 
-def reads(scratch: Path) -> None:
-    bucket = scratch / "bucket"
-    write_blocks(bucket / "large", LARGE // MIB)
-    (bucket / "small").mkdir()
-    (bucket / "ends").mkdir()
-    for number in range(SMALL_COUNT):
-        (bucket / f"small/{number}").write_bytes(BLOCK[number : number + 16 * KIB])
-    write_blocks(bucket / "ends/0", 64)
-    for number in range(1, 20):  # Twenty names, so that no cache can answer.
-        os.link(bucket / "ends/0", bucket / f"ends/{number}")
-    rows = {
-        "read 512 MiB, 1 MiB a call": (read_in_order, 0.5),
-        "cat 1,000 objects of 16 KiB": (cat_small, 0.8),
-        "cat_ranges, 1,000 x 64 KiB": (cat_ranges, 0.9),
-        "20 times: open, read the last and first 4 KiB": (read_both_ends, 0.5),
-    }
+def race(scratch: Path, title: str, work: Contender, limit: float) -> None:
     with reading_server(scratch, "cloud") as url:
-        for title, (work, limit) in rows.items():
-            against_the_fastest(compare(title, by_library(work), url), limit)
+        against_the_fastest(compare(title, by_library(work), url), limit)
+
+
+def scan(scratch: Path) -> None:
+    write_blocks(scratch / "bucket/large", LARGE // MIB)
+    race(scratch, "read 512 MiB, 1 MiB a call", read_in_order, 0.5)
+
+
+def small(scratch: Path) -> None:
+    (folder := scratch / "bucket/small").mkdir(parents=True)
+    for number in range(SMALL_COUNT):
+        (folder / str(number)).write_bytes(BLOCK[number : number + 16 * KIB])
+    race(scratch, "cat 1,000 objects of 16 KiB", cat_small, 0.8)
+
+
+def ranges(scratch: Path) -> None:
+    write_blocks(scratch / "bucket/large", LARGE // MIB)
+    race(scratch, "cat_ranges, 1,000 x 64 KiB", cat_ranges, 0.8)
+
+
+def ends(scratch: Path) -> None:
+    write_blocks(first := scratch / "bucket/ends/0", 64)
+    for number in range(1, 20):  # Twenty names, so that no cache can answer.
+        os.link(first, first.with_name(str(number)))
+    race(scratch, "20 times: open, read the last and first 4 KiB", read_both_ends, 0.5)
 
 
 def writes(scratch: Path) -> None:
@@ -231,4 +239,4 @@ def start(scratch: Path) -> None:
 
 
 if __name__ == "__main__":
-    run_rows(reads, writes, local, memory, listing, start)
+    run_rows(scan, small, ranges, ends, writes, local, memory, listing, start)
