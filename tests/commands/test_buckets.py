@@ -101,3 +101,39 @@ def test_a_soft_deleted_file_is_restored(gcs):
     assert gcs.get("soft", "a") == b"second"
     run("restore", "--allow-overwrite", first)
     assert gcs.get("soft", "a") == b"first"
+
+
+@pytest.mark.parametrize("size", [10, 20_000_000])
+def test_who_may_not_list_still_works_on_single_files(gcs, tmp_path, size):
+    gcs.role, gcs.denied = "objectUser", ["storage.objects.list"]
+    (tmp_path / "a").write_bytes(data := noise(size))
+    run("cp", tmp_path / "a", "gs://bucket/d/a")
+    run("cp", "-n", tmp_path / "a", "gs://bucket/e/")
+    run("cp", "-", "gs://bucket/d/b", input="b")
+    run("cp", "gs://bucket/d/a", "gs://bucket/d/c")
+    run("mv", "gs://bucket/d/c", "gs://bucket/d/e")
+    run("cp", "gs://bucket/d/e", tmp_path / "back")
+    assert (tmp_path / "back").read_bytes() == data
+    assert run("cat", "gs://bucket/d/b").stdout == run("tail", "gs://bucket/d/b").stdout == "b"
+    for command in ("ls", "du", "stat"):
+        assert "gs://bucket/d/b" in run(command, "gs://bucket/d/b").stdout
+    run("rm", "gs://bucket/d/b", "gs://bucket/d/e")
+    assert gcs.names("bucket") == ["d/a", "e/a"]
+
+
+def test_who_may_only_create_uploads_a_folder(gcs, tmp_path):
+    gcs.role = "objectCreator"
+    (tmp_path / "d/sub").mkdir(parents=True)
+    (tmp_path / "d/sub/a").write_bytes(b"a")
+    run("cp", "-r", "-n", tmp_path / "d", "gs://bucket/")
+    assert gcs.get("bucket", "d/sub/a") == b"a"
+
+
+@pytest.mark.parametrize("command", ["ls", "du", "rm -r", "cp -r", "mv", "rsync", "fetch"])
+def test_who_may_not_list_is_told_that_a_folder_needs_it(gcs, tmp_path, command):
+    gcs.put("bucket", "d/a", b"a")
+    gcs.role, gcs.denied = "objectUser", ["storage.objects.list"]
+    target = [tmp_path] if command in ("cp -r", "mv", "rsync") else []
+    told = run(*command.split(), "gs://bucket/d", *target, status=1).stderr
+    assert "gs://bucket/d" in told and "storage.objects.list" in told
+    assert gcs.names("bucket") == ["d/a"]

@@ -6,10 +6,11 @@ import subprocess
 from contextlib import suppress
 
 import pytest
+from tffs_emulator import Fault
 
 import tffs
 from tests.commands.support import COMMAND, contents, fill, on_terminal, run
-from tests.support import MIB, noise, run_python
+from tests.support import MIB, eventually, noise, run_python
 
 
 @pytest.fixture
@@ -237,3 +238,28 @@ def test_a_pattern_that_copies_nothing_says_so(tree, root):
 
 def test_a_stray_argument_cannot_command_the_terminal():
     assert "\\x1b" in run("stat", "a", "\x1b]0;title\x07", status=2).stderr
+
+
+def test_verbose_tells_each_request_and_retry(gcs):
+    gcs.put("bucket", "a\x1b[2J", b"data")
+    gcs.inject(Fault("status", call="download"))
+    result = run("-v", "cat", "gs://bucket/a\x1b[2J")
+    assert result.stdout == "data" and "\x1b" not in result.stderr
+    assert result.stderr.count(" GET ") == len(gcs.requests) == 3 and "retrying" in result.stderr
+    assert run("cat", "gs://bucket/a\x1b[2J").stderr == ""
+
+
+@pytest.mark.parametrize("command", ["cp -r", "mv"])
+@pytest.mark.parametrize("direction", ["up", "down"])
+def test_ctrl_c_leaves_no_part_of_a_file(gcs, fs, tmp_path, command, direction):
+    source, target = (str(tmp_path / "d"), "gs://bucket/d")[:: 1 if direction == "up" else -1]
+    fs.pipe(f"{source}/a", data := noise(20_000_000))
+    gcs.inject(Fault("stall", call=["upload", "download"], after=100_000, skip=1))
+    arguments = [*COMMAND, *command.split(), source, target]
+    with subprocess.Popen(arguments, stderr=subprocess.PIPE) as process:
+        eventually(lambda: gcs.faults_fired)
+        process.send_signal(signal.SIGINT)
+        assert (process.communicate(timeout=10)[1], process.returncode) == (b"", 130)
+    local = [it.name for it in tmp_path.rglob("*") if it.is_file()]
+    remote = [name.removeprefix("d/") for name in gcs.names("bucket") if name != "d/"]
+    assert local + remote == ["a"] and fs.cat_file(f"{source}/a") == data

@@ -111,3 +111,15 @@ def test_a_copy_that_must_not_overwrite_spares_a_file_from_a_link_too(tmp_path):
     with pytest.raises(FileExistsError):
         tree_copy.copy(storage, steps, WriteOptions(ABSENT))
     assert (tmp_path / "to/f").read_text() == "precious"
+
+
+@pytest.mark.parametrize("how", ["rm", "mv"])
+def test_a_folder_that_a_pattern_matches_takes_its_marker_along(gcs, fs, how):
+    for name in ("d/a", "d/sub/", "d/sub/x", "d/empty/"):
+        gcs.put("bucket", name, b"")
+    if how == "rm":
+        fs.rm("bucket/d/*", recursive=True)
+        assert gcs.names("bucket") == []
+    else:
+        fs.mv("bucket/d/*", "bucket/e/")
+        assert gcs.names("bucket") == ["e/a", "e/empty/", "e/sub/", "e/sub/x"]

@@ -14,7 +14,7 @@ from tffs.errors import InvalidArgumentError, NotDirectoryError, NotFoundError
 from tffs.filesystem.base import ON_ERROR, Base, Info, Paths, check_choice, each_path
 from tffs.filesystem.spellings import FolderName, Generation, Name
 from tffs.operations import patterns, search
-from tffs.operations.copy_plans import Operand
+from tffs.operations.operands import Operand
 from tffs.runtime.workers import run_each
 
 Names = list[str] | dict[str, Info]

@@ -12,8 +12,7 @@ from tffs.core.backend import is_known_folder
 from tffs.core.stat import Stat
 from tffs.errors import InvalidArgumentError, IsDirectoryError
 from tffs.operations import patterns, search
-from tffs.operations.operands import Operand as Operand
-from tffs.operations.operands import as_operand, passing_over_missing
+from tffs.operations.operands import Operand, as_operand, passing_over_missing
 from tffs.runtime.workers import run_each
 from tffs.storage import Storage
 
@@ -92,6 +91,8 @@ def _plan_one(
 ) -> list[Step]:
     tops, matched = patterns.match(storage, source, maxdepth)
     is_deep = recursive and maxdepth is None
+    if matched and is_deep:
+        tops = patterns.with_markers(storage, patterns.outermost(tops))
     entries = tops
     is_lone_folder = is_deep and not matched and tops[0].is_dir
     if recursive and not (for_move and is_lone_folder and _may_rename(storage, source, target)):

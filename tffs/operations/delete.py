@@ -48,9 +48,12 @@ def delete_matches(
                 raise NotAFileError(operand.url, "it is a folder; delete it recursively")
             return others
         if maxdepth is not None:
-            return others + patterns.with_contents(storage, folders, maxdepth, matched=matched)
-        limit = storage.file_concurrency(entries)
-        trees = run_each(partial(tree_of, storage), patterns.outermost(entries), limit)
+            inner = patterns.with_contents(storage, folders, maxdepth, matched=matched)
+            return others + patterns.with_markers(storage, inner)
+        tops = patterns.outermost(entries)
+        if matched:
+            tops = patterns.with_markers(storage, tops)
+        trees = run_each(partial(tree_of, storage), tops, storage.file_concurrency(tops))
         return [entry for tree in trees for entry in tree]
 
     operands = [as_operand(each) for each in given]

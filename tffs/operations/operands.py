@@ -1,9 +1,7 @@
 """A path as a user gave it, with what its spelling says."""
 
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 from tffs.core.stat import Stat
 
@@ -17,9 +15,6 @@ class Operand:
     """What it names, if that is settled already, as for one version of a file."""
     keeps_name: bool = False
     """As a source it is the folder itself despite the slash, as in the shell's cp."""
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter((self.url, self.has_slash))
 
 
 def as_operand(given: str | Operand) -> Operand:

@@ -74,6 +74,18 @@ def with_contents(
     return [found[key] for key in sorted(found)]
 
 
+def with_markers(storage: Storage, entries: list[Stat]) -> list[Stat]:
+    """A listing of one level cannot tell whether a marker object stands for a folder, so ask."""
+
+    def described(entry: Stat) -> Stat:
+        return find_stat(storage.backend(entry.url), entry.url, folder=True) or entry
+
+    unknown = [entry for entry in entries if entry.is_dir and not entry.version]
+    found = run_each(described, unknown, storage.file_concurrency(unknown))
+    by_entry = dict(zip(unknown, found, strict=True))
+    return [by_entry.get(entry, entry) for entry in entries]
+
+
 def outermost(entries: Iterable[Stat]) -> list[Stat]:
     """Leave out whatever lies in a folder that is also there."""
     kept: list[Stat] = []

@@ -14,11 +14,6 @@ Level = tuple[str, list[Stat], list[Stat]]
 """A folder's URL, the folders in it, and the files."""
 
 
-def stat_entry(storage: Storage, url: str) -> Stat:
-    """A stat for acting on the name itself: a local link that leads nowhere is a file."""
-    return storage.backend(url).stat_entry(url)
-
-
 def stat_operand(storage: Storage, operand: Operand) -> Stat:
     """The one file, folder or version that is named, with no pattern matching."""
     backend = storage.backend(operand.url)
