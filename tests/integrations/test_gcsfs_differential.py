@@ -155,7 +155,7 @@ def choose_call(rng, names):
             ("mv", [pick([file, folder + slash, missing]), fresh + pick(["", "/"]), flag], {}),
             ("mv_file", [pick([file, missing]), fresh], {}),
             ("merge", [fresh, [file, other]], {}),
-            ("rm", [pick([file, folder + slash, missing, [file, missing], "B/e/*"]), flag], {}),
+            ("rm", [pick([file, folder + slash, missing, [file, missing], "B/d/*"]), flag], {}),
             ("rm_file", [pick([file, missing, folder + slash])], {}),
             *((name, [pick([folder, fresh])], {}) for name in ("mkdir", "makedirs", "rmdir")),
         ]
@@ -286,6 +286,8 @@ def test_rare_calls_and_arguments_by_position(make_sides):
         (use_a_mapper, "B/mapped"),
         (commit_later, "B/later"),
         (write_twice_on_one_condition, "B/d/b"),
+        ("copy", "B/d/*", "B/matched/", True),
+        ("rm", "B/d/*", True),
     ):
         assert_alike(sides, method, arguments, {})
 
