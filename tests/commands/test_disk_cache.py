@@ -1,9 +1,12 @@
 """`tffs.load` through the disk cache, with rivals, kills, full disks and damage."""
 
 import os
+import random
 import shutil
 import signal
 import zlib
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -11,6 +14,8 @@ from tffs_emulator import Fault
 
 import tffs
 from tests.support import MIB, calls, downloaded, eventually, noise, run_python, start_python
+from tffs.cache.disk import eviction
+from tffs.cache.disk.layout import Layout
 from tffs.errors import DataLossError
 
 URL = "gs://bucket/model"
@@ -250,3 +255,26 @@ def test_a_checkpoint_opened_before_a_fork_serves_both(cache):
             print(sum(zlib.crc32(it) for _, it in checkpoint.stream()), flush=True)
     """
     assert run_python(code).split() == [str(WANTED)] * 2
+
+
+def test_loads_stay_right_among_rivals_pruning_and_damage(gcs, cache):
+    tffs.save(url := "gs://bucket/shards/", wanted := weights(), max_shard_size=5 * MIB)
+    gcs.inject(Fault("cut", call="download", after=9999, times=None, probability=0.1))
+
+    def work(seed):
+        dice = random.Random(seed)
+        for _ in range(8):
+            names = dice.sample(sorted(wanted), dice.randint(1, 6))
+            found = tffs.load(url, names=names)
+            assert checksum(found) == checksum({name: wanted[name] for name in names})
+            for tensor in found.values():
+                tensor[:] = 0  # The caller's memory, through which the cache was filled.
+            if dice.random() < 0.5:
+                eviction.prune(Layout(str(cache)), dice.randrange(SIZE), 0)
+            elif found := entries(cache):
+                with suppress(FileNotFoundError):
+                    (data := dice.choice(found) / "data").chmod(0o600)
+                    os.truncate(data, dice.randrange(4 * MIB))
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(4)))

@@ -26,7 +26,7 @@ from tffs.storage import Storage
 _REQUEST_SIZE = 8 * MIB
 _ATTEMPTS = 2
 # Each process reads a file's index by itself, so a share keeps their total small.
-_PREFETCH_SHARE, _INDEX_SHARE = 256, 64
+_PREFETCH_SHARE, _INDEX_SHARE = 256, 96
 
 _logger = logging.getLogger("tffs")
 _downloads = Pool(16)
