@@ -15,6 +15,9 @@ from tffs_emulator import Fault
 import tffs
 from tests.support import MIB, eventually, noise, run_python, start_python
 from tffs import errors
+from tffs.backends.gcs.append.crowd import TurnTaker
+from tffs.backends.gcs.ledger import Ledger
+from tffs.core.stat import Stat
 
 
 def test_appends_create_and_then_add(root, fs):
@@ -290,3 +293,13 @@ def test_under_a_retention_policy_an_append_is_refused_and_leaves_nothing(gcs):
     with pytest.raises(PermissionError, match="retention policy"):
         append("gs://retained/log", b"second")
     assert (gcs.get("retained", "log"), gcs.names("retained")) == (b"first", ["log"])
+
+
+@pytest.mark.parametrize(("winners", "is_overdue"), [(3, True), (30, False), (100, False)])
+def test_a_writer_that_the_same_few_keep_passing_stops_pausing(winners, is_overdue):
+    turns, ledger = TurnTaker("waiting"), Ledger("lineage", 0, 0)
+    turns.is_limited = True
+    for commit in range(max(winners, 30)):
+        turns.saw(Stat("gs://bucket/log", version=str(commit), crc32c=0, details=ledger.stamp({})))
+        ledger = ledger.after_append(f"rival {commit % winners}", 0, 0)
+    assert (max(turns.pause(age=1, try_seconds=0) for _ in range(50)) < 0.1) == is_overdue

@@ -64,10 +64,10 @@ class Soak:
 
     def interrupt(self, slot):
         """Ctrl-C, which Python drops if it lands in a finalizer. Exit waits for flushed appends."""
-        for _ in range(2):
+        for seconds in (60, 120):
             self.processes[slot].send_signal(signal.SIGINT)
             with suppress(subprocess.TimeoutExpired):
-                status = self.processes[slot].wait(60)
+                status = self.processes[slot].wait(seconds)
                 assert status in (0, -signal.SIGINT), f"{slot} failed after Ctrl-C"
                 return
         raise AssertionError(f"{slot} hangs after Ctrl-C")

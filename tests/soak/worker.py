@@ -188,3 +188,4 @@ def main(folder, slot):
 if __name__ == "__main__":
     with suppress(KeyboardInterrupt):
         main(Path(sys.argv[1]), sys.argv[2])
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # A second Ctrl-C would cut the exit's wait short.

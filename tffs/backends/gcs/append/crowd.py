@@ -1,7 +1,8 @@
 """When a writer should next try, among rivals for a name that takes one write a second.
 
 Rivals cannot talk to each other. Each pauses at random, for a time in proportion to the rivals
-that the ledger shows, so the crowd as a whole looks at the object at a steady rate.
+that the ledger shows, so the crowd as a whole looks at the object at a steady rate. One
+who sees the same few win again and again comes the moment that the name is free, lest it starve.
 """
 
 import random
@@ -14,6 +15,7 @@ _SECONDS_BETWEEN_WRITES = 1.0
 # With 64 writers, this makes about eight looks a second.
 _LONGEST_PAUSE_IN_TURNS = 16
 _SHORTEST_TURN = 0.02
+_COMMITS_BEFORE_OVERDUE = 10
 
 # Not the module's generator, which a training script seeds alike in every process.
 _jitter = random.SystemRandom()
@@ -26,6 +28,7 @@ class TurnTaker:
         """Whether the server has refused one of our writes for coming too soon."""
         self.rivals = 0
         """The writers who have committed since we last did, or since we began to try."""
+        self._is_overdue = False
         self._since: tuple[str, int] | None = None
         self._first_seen = ("", 0.0)
         self._rest_until = 0.0
@@ -41,11 +44,14 @@ class TurnTaker:
             others = (number for name, number in ledger.writers.items() if name != self._writer)
             count = sum(number > commit or ledger.lineage != lineage for number in others)
             self.rivals = max(self.rivals, count)  # A rotation empties the ledger, not the queue.
+            began = commit if ledger.lineage == lineage else 0
+            missed, most_winners = ledger.commit - began, count + max(ledger.floor - began, 0)
+            self._is_overdue = missed > max(2 * most_winners, _COMMITS_BEFORE_OVERDUE)
 
     def won(self, base: Stat | None) -> None:
         if self.is_limited:
             self._rest_until = time.monotonic() + self.rivals * _SECONDS_BETWEEN_WRITES / 2
-        self._since, self.rivals = None, 0
+        self._since, self.rivals, self._is_overdue = None, 0, False
         self.saw(base)
 
     def rest(self) -> float:
@@ -64,6 +70,8 @@ class TurnTaker:
         """Seconds to wait after a try that took `try_seconds` and did not land."""
         if not self.is_limited:
             turn = min(max(2 * try_seconds, _SHORTEST_TURN), _SECONDS_BETWEEN_WRITES)
+        elif self._is_overdue:
+            return self.closed_for(age) + _jitter.uniform(0, _SHORTEST_TURN)
         elif self.rivals > 1:
             turn = _SECONDS_BETWEEN_WRITES
         else:  # A lone rival leaves only a moment free, so be there when it begins.
