@@ -1,93 +1,60 @@
 """A storage reader for torch.distributed.checkpoint, with which each rank reads only its share."""
 
 import io
-import pickle
-from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
-from tffs.checkpoints.arrays.frameworks import require, torch_dtype
-from tffs.checkpoints.formats.detection import open_for_index
-from tffs.checkpoints.formats.index import (
-    Record,
-    Source,
-    Sources,
-    blame,
-    damaged,
-    missing_shard,
-    quoted,
-    read_index_file,
-)
+from tffs.checkpoints.arrays.frameworks import torch_dtype
+from tffs.checkpoints.formats.index import Record, blame, damaged, missing_shard
+from tffs.checkpoints.formats.sources import Source, Sources
 from tffs.checkpoints.formats.torch.distributed import chunk_piece
-from tffs.checkpoints.formats.torch.pickles import MAX_PICKLE_BYTES
+from tffs.checkpoints.names import quoted
 from tffs.checkpoints.read.jobs import Job
 from tffs.checkpoints.read.pipeline import fill_tagged
+from tffs.checkpoints.write.litter import visible_file
 from tffs.core import paths
-from tffs.errors import DataLossError, StatusError, UnimplementedError
+from tffs.errors import AbortedError, NotFoundError, UnimplementedError
+from tffs.integrations.torch_distributed.folder import (
+    METADATA_FILE,
+    Folder,
+    dcp,
+    finished,
+    read_metadata,
+    torch,
+)
 from tffs.runtime.random_access import Read, read_all
 from tffs.runtime.workers import run_each
-from tffs.storage import get_storage
-
-torch = require(__name__, "torch")
-dcp = require(__name__, "torch.distributed.checkpoint")
-
-_METADATA = "torch.distributed.checkpoint.metadata"
-_ALLOWED = {
-    _METADATA: {
-        *("Metadata", "MetadataIndex", "StorageMeta", "TensorProperties", "_MEM_FORMAT_ENCODING"),
-        *("TensorStorageMetadata", "BytesStorageMetadata", "ChunkStorageMetadata"),
-    },
-    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
-    "torch.serialization": {"_get_layout"},
-    "torch": {"Size", *(name for name, value in vars(torch).items() if type(value) is torch.dtype)},
-    "collections": {"OrderedDict"},
-    "pathlib": {"PosixPath", "PurePosixPath"},
-    "pathlib._local": {"PosixPath", "PurePosixPath"},
-}
 
 
-class _MetadataUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        if name not in _ALLOWED.get(module, ()):
-            raise pickle.UnpicklingError(f"it would run {quoted(f'{module}.{name}')}")
-        return super().find_class(module.removesuffix("._local"), name)
+class TffsReader(Folder, dcp.StorageReader):  # type: ignore[misc]
+    """A `storage_reader` with which each rank fetches only its own slices.
 
+    It reads what `TffsWriter` or torch's own writers saved, on any number of ranks. torch raises
+    a failure on every rank, inside its `CheckpointException`.
 
-class TffsReader(dcp.StorageReader):  # type: ignore[misc, name-defined]
-    """Pass it to `torch.distributed.checkpoint.load` as `storage_reader`."""
+    Args:
+        url: The checkpoint's folder, on GCS or the local disk.
+        storage_options: A dict of options, or a `tffs.Options`.
 
-    def __init__(
-        self, url: paths.PathArgument, *, storage_options: Mapping[str, Any] | None = None
-    ) -> None:
-        self._url, self._storage_options = paths.resolve(url), storage_options
-        self._metadata: Any = None
+    Raises:
+        InvalidArgumentError: The URL or an option is wrong.
 
-    @property
-    def checkpoint_id(self) -> str:
-        return self._url
+    Example:
+        ```python
+        import torch.distributed.checkpoint as dcp
 
-    @classmethod
-    def validate_checkpoint_id(cls, checkpoint_id: paths.PathArgument) -> bool:
-        try:
-            paths.resolve(checkpoint_id)
-        except StatusError:
-            return False
-        return True
-
-    def reset(self, checkpoint_id: paths.PathArgument | None = None) -> None:
-        self._url, self._metadata = paths.resolve(checkpoint_id or self._url), None
+        state = {"weights": torch.ones(3)}
+        dcp.save(state, storage_writer=TffsWriter("gs://bucket/sharded"))
+        dcp.load(state, storage_reader=TffsReader("gs://bucket/sharded"))
+        ```
+    """
 
     def read_metadata(self, *_: Any, **kwargs: Any) -> Any:
         """A save without collectives leaves metadata for each rank, which torch then names."""
         rank = kwargs.get("rank")
-        url = paths.join(self._url, ".metadata" if rank is None else f"__{rank}.metadata")
-        with open_for_index(self._sources().at(url)) as file, blame(url):
-            content = read_index_file(file, MAX_PICKLE_BYTES)
-        try:
-            metadata = _MetadataUnpickler(io.BytesIO(content)).load()
-        except Exception as error:
-            raise DataLossError(url, f"not a distributed checkpoint's metadata: {error}") from error
-        if not isinstance(metadata, dcp.Metadata):
-            raise DataLossError(url, "not a distributed checkpoint's metadata")
+        url = paths.join(self._url, METADATA_FILE if rank is None else f"__{rank}{METADATA_FILE}")
+        metadata, version = read_metadata(self._backend, url)
+        self._origin = url, version
         return metadata
 
     def set_up_storage_reader(
@@ -96,27 +63,33 @@ class TffsReader(dcp.StorageReader):  # type: ignore[misc, name-defined]
         self._metadata = metadata
 
     def prepare_local_plan(self, plan: Any) -> Any:
-        return plan
+        return replace(plan, storage_data=getattr(self._metadata.storage_meta, "save_id", None))
 
     def prepare_global_plan(self, plans: list[Any]) -> list[Any]:
+        """Each rank has read `.metadata` for itself, and all must have seen the same save."""
+        if len({plan.storage_data for plan in plans}) > 1:
+            raise self._replaced()
         return plans
 
     def read_data(self, plan: Any, planner: Any) -> Any:
-        sources = self._sources()
+        sources = Sources(self._backend)
         try:
             shards = {item: self._shard_of(sources, item) for item in map(_index_of, plan.items)}
             run_each(_open, {shard: item.fqn for item, shard in shards.items()}.items())
             is_bytes = dcp.planner.LoadItemType.BYTE_IO
             self._read_values(shards, [i for i in plan.items if i.type == is_bytes], planner)
             self._read_tensors(shards, [i for i in plan.items if i.type != is_bytes], planner)
+        except NotFoundError as error:
+            url, version = self._origin
+            if (now := visible_file(self._backend, url)) and now.version != version:
+                raise self._replaced() from error
+            raise
         finally:
             sources.close()
-        done = torch.futures.Future()
-        done.set_result(None)
-        return done
+        return finished(None)
 
-    def _sources(self) -> Sources:
-        return Sources(get_storage(self._storage_options, self._url).backend(self._url))
+    def _replaced(self) -> AbortedError:
+        return AbortedError(self._url, "a save replaced it while it was being loaded; load again")
 
     def _shard_of(self, sources: Sources, index: Any) -> Source:
         place = self._metadata.storage_data[index]
@@ -125,7 +98,7 @@ class TffsReader(dcp.StorageReader):  # type: ignore[misc, name-defined]
                 self._url,
                 f"{quoted(index.fqn)} is stored through an extension, such as compression",
             )
-        return sources.beside(sources.at(paths.join(self._url, ".metadata")), place.relative_path)
+        return sources.beside(sources.at(paths.join(self._url, METADATA_FILE)), place.relative_path)
 
     def _read_values(self, shards: dict[Any, Source], items: list[Any], planner: Any) -> None:
         reads = []
