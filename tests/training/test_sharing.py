@@ -162,7 +162,7 @@ def test_a_signal_handler_saves_from_inside_any_call(root):
 
 def test_a_signal_handler_saves_from_inside_any_import_that_tffs_makes(root):
     script = """
-        import faulthandler, itertools, os, signal, sys, threading
+        import faulthandler, itertools, os, signal, sys, threading, time
         import numpy as np
         import tffs
 
@@ -171,9 +171,9 @@ def test_a_signal_handler_saves_from_inside_any_import_that_tffs_makes(root):
 
         def hook(event, arguments):
             is_import = event == "exec" and "/tffs/" in getattr(arguments[0], "co_filename", "")
-            if is_import and threading.current_thread() is threading.main_thread():
-                if next(imports) == count:
-                    signal.raise_signal(signal.SIGTERM)
+            if is_import and next(imports) == 3 * count:
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGTERM)
+                time.sleep(0.05)
 
         for count in itertools.count():
             if not os.fork():

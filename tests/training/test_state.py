@@ -205,6 +205,11 @@ JAX_JOBS = """
     nnx.update(second, loaded)
     assert_same(second[0](batch), first[0](batch))
 
+    large = jnp.arange(1 << 20).astype(jnp.bfloat16)
+    manager.save(2, large, wait=False, overwrite=True)
+    doubled = jax.jit(lambda it: it * 2, donate_argnums=0)(large)
+    assert_same(manager.load() * 2, doubled)
+
     mesh = Mesh(np.array(jax.devices()).reshape(2, 2), ("x", "y"))
     on = lambda *axes: NamedSharding(mesh, PartitionSpec(*axes))
     whole = {"w": jnp.arange(32.0).reshape(4, 8), "keys": jax.random.split(jax.random.key(5), 4)}

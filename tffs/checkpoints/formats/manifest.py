@@ -33,6 +33,8 @@ class StepFile(NamedTuple):
     header_crc32c: int | None = None
     """The header holds every tensor's checksum, so its own checksum vouches for the whole file.
     None for another library's file."""
+    crc32c: int | None = None
+    """Of all of another library's file."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,7 +75,10 @@ def metrics_for_json(metrics: Mapping[str, float]) -> dict[str, float | str]:
 
 def build(step: int, manifest: Manifest) -> bytes:
     """A lone file keeps version 1, so that jobs which have not upgraded can still read it."""
-    files = [file._asdict() for file in manifest.files]
+    files = [
+        {key: value for key, value in file._asdict().items() if value is not None}
+        for file in manifest.files
+    ]
     is_lone = paths.basename(manifest.files[0].name) == LONE_FILE and not manifest.is_copy
     document = {
         "tffs_checkpoint": 1 if is_lone else 2,
@@ -99,10 +104,12 @@ def parse(url: str, document: Any) -> Manifest:
 
 def _parse_file(fields: Any) -> StepFile:
     match fields:
-        case {"name": str(name), "size": int(size), "header_crc32c": int() | None as checksum}:
-            if not is_safe_name(name):
-                raise Malformed(f"it names the file {quoted(name)}, outside of its own folder")
-            return StepFile(name, size, checksum)
+        case {"name": str(name)} if not is_safe_name(name):
+            raise Malformed(f"it names the file {quoted(name)}, outside of its own folder")
+        case {"name": str(name), "size": int(size), "header_crc32c": int(checksum)}:
+            return StepFile(name, size, header_crc32c=checksum)
+        case {"name": str(name), "size": int(size), "crc32c": int(checksum)}:
+            return StepFile(name, size, crc32c=checksum)
     raise Malformed("the manifest does not describe a file")
 
 
@@ -143,7 +150,4 @@ def read(sources: Sources, source: Source, document: Any) -> Index:
 def _read_copy(sources: Sources, source: Source, manifest: Manifest) -> Index:
     """The weights among another library's files."""
     folder = sources.beside(source, f"{manifest.attempt}/{COPY_FOLDER}").url
-    # Only a manifest in the run's own folder is followed, so manifests cannot lead to each other.
-    if any(steps_among([paths.basename(file.name)]) for file in manifest.files):
-        raise Malformed("it lists another manifest among its files")
     return find_index(sources, folder, is_folder=True)

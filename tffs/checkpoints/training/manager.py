@@ -1,8 +1,6 @@
 """Numbered training checkpoints in one folder."""
 
-import operator
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from typing import Any, Literal, Self, TypeVar, overload
 
 from tffs import errors
@@ -27,7 +25,6 @@ from tffs.core.checksums import crc32c
 from tffs.options import StorageOptions
 from tffs.runtime.fork import ForkAware
 from tffs.runtime.workers import Batch
-from tffs.storage import get_storage
 
 _State = TypeVar("_State")
 _Result = TypeVar("_Result")
@@ -81,8 +78,6 @@ class CheckpointManager(ForkAware):
         self.keep, self.keep_every, self.keep_best = keep, keep_every, keep_best
         self.best_by, self.best_mode = best_by, best_mode
         self._retention()
-        # This refuses a wrong option, and imports the backend before a signal handler needs it.
-        get_storage(storage_options, self.url).backend(self.url)
         self._folder, self._turns = RunFolder(self.url, storage_options), Turns()
         self._ranks = None if group is None else Ranks(self.url, group)
         self._channel: Team = Alone()
@@ -199,8 +194,10 @@ class CheckpointManager(ForkAware):
                 raise errors.InvalidArgumentError(
                     self.url, f"overwrite is True or False, not {quoted(overwrite)}"
                 )
-            prepared.append(self._prepare(self._checked(step), state, wait, metrics, overwrite))
-            return self._checked(step), bool(overwrite)
+            prepared.append(
+                self._prepare(self._folder.checked(step), state, wait, metrics, overwrite)
+            )
+            return self._folder.checked(step), bool(overwrite)
 
         number, _ = self._agreed(team, "step and overwrite", prepare)
         if self._ranks and isinstance(self._channel, Alone):
@@ -269,7 +266,7 @@ class CheckpointManager(ForkAware):
             if framework is not None and like is not None:
                 raise errors.InvalidArgumentError(self.url, "give framework= or like=, not both")
             get_framework(self.url, "numpy" if framework is None else framework)
-            return None if step is None else self._checked(step)
+            return None if step is None else self._folder.checked(step)
 
         def read(chosen: int) -> None:
             try:
@@ -409,16 +406,8 @@ class CheckpointManager(ForkAware):
         retention.check(self.url)
         return retention
 
-    def _checked(self, step: Any) -> int:
-        with suppress(TypeError):
-            if not isinstance(step, bool) and 0 <= (number := operator.index(step)) < 1 << 63:
-                return number
-        raise errors.InvalidArgumentError(
-            self.url, f"a step is a whole number from 0, not {step!r}"
-        )
-
     def _choose(self, step: int | None) -> int:
-        chosen = self.latest() if step is None else self._checked(step)
+        chosen = self.latest() if step is None else self._folder.checked(step)
         if chosen is None:
             raise self._folder.no_step(None, ())
         return chosen
@@ -495,7 +484,7 @@ class CheckpointManager(ForkAware):
     def _change(self, step: int, change: Callable[[int], None]) -> None:
         def check() -> int:
             self.wait()
-            return self._checked(step)
+            return self._folder.checked(step)
 
         team = self._team()
         chosen = self._agreed(team, "step", check)

@@ -9,12 +9,14 @@ folder. A save sweeps away only attempts that can no longer be reported as saved
   itself overtaken takes its manifest back.
 """
 
+import operator
 import os
 import re
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 from tffs import errors
 from tffs.checkpoints.formats import manifest
@@ -28,7 +30,7 @@ from tffs.core.backend import ABSENT, Backend, MissingBucketError, WriteOptions
 from tffs.core.stat import Stat
 from tffs.options import KIB, StorageOptions
 from tffs.runtime.workers import Batch, run_each
-from tffs.storage import get_storage
+from tffs.storage import Storage, get_storage
 
 _TRIES = 5
 _ATTEMPT = re.compile(r"step-([0-9]{9,19})-[0-9a-f]{16}")
@@ -70,10 +72,24 @@ class RunFolder:
     def __init__(self, url: str, storage_options: StorageOptions) -> None:
         self.url, self.storage_options = url, storage_options
         self._manifests: dict[int, tuple[str, Manifest]] = {}
+        # This refuses a wrong option, and imports the backend before a signal handler needs it.
+        self.storage.backend(url)
+
+    @property
+    def storage(self) -> Storage:
+        return get_storage(self.storage_options, self.url)
 
     @property
     def backend(self) -> Backend:
-        return get_storage(self.storage_options, self.url).backend(self.url)
+        return self.storage.backend(self.url)
+
+    def checked(self, step: Any) -> int:
+        with suppress(TypeError):
+            if not isinstance(step, bool) and 0 <= (number := operator.index(step)) < 1 << 63:
+                return number
+        raise errors.InvalidArgumentError(
+            self.url, f"a step is a whole number from 0, not {step!r}"
+        )
 
     def manifest_url(self, step: int) -> str:
         return paths.join(self.url, manifest.file_name(step))
@@ -186,8 +202,11 @@ class RunFolder:
         replaced = attempt.before.manifests.get(step)
         self._require_standing(attempt, files)
         options = WriteOptions(replaced.version if replaced else ABSENT, "application/json")
+        content = Manifest(tuple(files), metrics)
         with self.backend.open_writable(url, options) as writer:
-            writer.write(manifest.build(step, Manifest(tuple(files), metrics)))
+            writer.write(manifest.build(step, content))
+        if writer.published:
+            self._manifests[step] = writer.published.version, content
         if replaced:  # No rival sweeps an attempt at a step that has a manifest.
             return self.list()
         try:
@@ -230,12 +249,12 @@ class RunFolder:
         saved = attempt.step
         try:
             # A step below the latest may be the run's good one, and the later ones abandoned.
-            pruned = self._prune(listing, retention) if listing.latest == saved else ()
+            pruned = self._prune(listing, retention) if listing.latest == saved else {}
             doomed = set(attempt.before.attempts.get(saved, ()))
             for step, names in listing.attempts.items():
                 if step < saved and (step in pruned or step not in listing.manifests):
                     doomed |= names
-            self._sweep_all(doomed)
+            self._sweep_all(doomed, dead=pruned.values())
         except errors.StatusError as error:
             message = f"step {saved} is saved, but older ones could not be pruned: {error}"
             warnings.warn(message, RuntimeWarning, stacklevel=1)
@@ -245,7 +264,8 @@ class RunFolder:
         found = self.read_sound(listing, steps)
         return {step: it.metrics for step, it in found.items()}
 
-    def _prune(self, listing: Listing, retention: Retention) -> Collection[int]:
+    def _prune(self, listing: Listing, retention: Retention) -> dict[int, str]:
+        """The steps whose listed manifests are now gone, each with the attempt that it named."""
         scores = self._scores(listing, retention)
         names = {name for metrics in scores.values() for name in metrics}
         if names and retention.best_by not in names:
@@ -256,10 +276,12 @@ class RunFolder:
                 stacklevel=1,
             )
         surplus = retention.surplus([*listing.manifests], scores)
-        pruned = self.read_sound(listing, surplus)
-        for step in pruned:
-            litter.delete_version(self.backend, listing.manifests[step])
-            self._manifests.pop(step, None)
+        pruned = {}
+        for step in self.read_sound(listing, surplus):
+            version, found = self._manifests.pop(step)
+            if version == listing.manifests[step].version:
+                litter.delete_version(self.backend, listing.manifests[step])
+                pruned[step] = found.attempt
         return pruned
 
     def delete(self, listing: Listing, steps: Collection[int]) -> None:
@@ -268,9 +290,13 @@ class RunFolder:
             litter.delete_version(self.backend, listing.manifests.get(step))
         self._sweep_all(name for step in steps for name in listing.attempts.get(step, ()))
 
-    def _sweep_all(self, attempts: Iterable[str]) -> None:
+    def _sweep_all(self, attempts: Iterable[str], dead: Collection[str] = ()) -> None:
+        """`dead` are those that no manifest can name any more, so that none need be read."""
+
         def sweep(name: str) -> None:
-            self._sweep(name, self._contents(name))
+            contents = self._contents(name)
+            if name in dead or not self._is_committed(name):
+                self._sweep(name, contents)
 
         run_each(sweep, attempts, self.backend.file_concurrency)
 
@@ -282,12 +308,12 @@ class RunFolder:
                 continue
             for name in names:
                 # The order matters. A live writer of the first listing's files either still has
-                # its sign in the second, or has published the manifest that `_sweep` reads.
+                # its sign in the second, or has published the manifest that is read last.
                 contents, folder = self._contents(name), paths.join(self.url, name)
                 backend.sweep_drafts(folder)
                 left = self._contents(name)
                 drafts = {paths.parent(stat.url) for stat in left if paths.is_temporary(stat.url)}
-                if folder not in drafts:
+                if folder not in drafts and not self._is_committed(name):
                     self._sweep(name, contents)
 
     def _contents(self, attempt: str) -> Sequence[Stat]:
@@ -296,22 +322,25 @@ class RunFolder:
             return [*self.backend.list(folder, recursive=True, temporaries=True)]
         return []
 
-    def _sweep(self, attempt: str, contents: Sequence[Stat]) -> None:
-        """Delete what an attempt wrote, unless a step is made of it, and nothing put beside it."""
-        backend, folder = self.backend, paths.join(self.url, attempt)
+    def _is_committed(self, attempt: str) -> bool:
+        """True also if its step's manifest cannot be understood."""
         try:
             committed = self.read(int(attempt.split("-")[1]))
         except (errors.UnimplementedError, errors.DataLossError):
-            return
-        if committed and committed.attempt == attempt:
-            return
+            return True
+        return committed is not None and committed.attempt == attempt
+
+    def _sweep(self, attempt: str, contents: Sequence[Stat]) -> None:
+        """Delete what an attempt wrote, and nothing that was put beside it."""
+        backend, folder = self.backend, paths.join(self.url, attempt)
 
         def is_ours(stat: Stat) -> bool:
             name = stat.url.removeprefix(folder + "/") + ("/" if stat.is_dir else "")
             return bool(_OUR_FILE.fullmatch(name)) or paths.is_temporary(stat.url)
 
         ours = [*filter(is_ours, contents)]
-        litter.delete_all(backend, [stat.url for stat in ours if not stat.is_dir])
+        files = [stat for stat in ours if not stat.is_dir]
+        run_each(partial(litter.delete_version, backend), files, backend.file_concurrency)
         if backend.has_real_folders(folder):
             inner = sorted((stat.url for stat in ours if stat.is_dir), reverse=True)
             for url in (*inner, folder):

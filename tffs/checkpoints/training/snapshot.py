@@ -9,6 +9,7 @@ import numpy as np
 from tffs.checkpoints.arrays.destinations import is_torch_tensor
 from tffs.checkpoints.arrays.dtypes import Array, as_bytes
 from tffs.checkpoints.arrays.memory import allocate
+from tffs.checkpoints.arrays.supply import framework_of
 from tffs.options import MIB
 from tffs.runtime.workers import run_each
 
@@ -36,6 +37,8 @@ def _large_bytes(tensor: Any) -> Array | None:
     """The memory of a large tensor that lies on the host in C order."""
     if tensor.nbytes < MIB:
         return None
+    if framework_of(tensor) == "jax" and [it.platform for it in tensor.devices()] == ["cpu"]:
+        tensor = np.asarray(tensor)
     if not is_torch_tensor(tensor):
         is_plain = isinstance(tensor, np.ndarray) and tensor.flags.c_contiguous
         return as_bytes(np.asarray(tensor)) if is_plain else None

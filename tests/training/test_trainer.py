@@ -1,0 +1,126 @@
+"""Hugging Face's real `Trainer`, killed and resumed."""
+
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+import tffs
+from tests.checkpoints.helpers import assert_same, files_in, flip
+from tests.training.forked_ranks import die_before_operation, drive, launch
+from tffs import errors
+
+pytestmark = [pytest.mark.heavy, pytest.mark.filterwarnings("ignore")]
+
+
+def trainer_for(output_dir, *callbacks, **options):
+    import torch
+    import transformers
+
+    transformers.set_seed(0)
+    sizes = {"vocab_size": 50, "n_positions": 8, "n_embd": 8, "n_layer": 1, "n_head": 2}
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes))
+    rows = [{"input_ids": row, "labels": row} for row in torch.randint(50, (24, 8))]
+    defaults = {"max_steps": 8, "save_steps": 2, "per_device_train_batch_size": 2}
+    arguments = transformers.TrainingArguments(
+        output_dir, use_cpu=True, report_to=[], disable_tqdm=True, **defaults | options
+    )
+    return transformers.Trainer(
+        model, arguments, train_dataset=rows, eval_dataset=rows[:2], callbacks=list(callbacks)
+    )
+
+
+def job(rank, url, output_dir, dies_at=None):
+    """With `dies_at`, the last rank is killed while it publishes that step."""
+    import transformers
+
+    from tffs.integrations.trainer import TffsCallback
+
+    class Killer(transformers.TrainerCallback):
+        def on_save(self, args, state, control, **_):
+            if state.global_step == dies_at and rank == args.world_size - 1:
+                die_before_operation(2)
+
+    size = os.environ["WORLD_SIZE"]
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="1", LOCAL_WORLD_SIZE=size)
+    callback = TffsCallback(url, keep=2)
+    trainer = trainer_for(output_dir, Killer(), callback, logging_steps=1)
+    assert trainer.args.world_size == int(size)
+    trainer.train(resume_from_checkpoint=callback.download(output_dir))
+
+
+def kill_and_resume(scratch):
+    from transformers import GPT2LMHeadModel, Trainer  # noqa: F401
+
+    for size in (1, 2):
+        whole, killed = f"gs://bucket/whole-{size}", f"gs://bucket/killed-{size}"
+        launch(size, job, whole, f"{scratch}/{size}/whole")
+        statuses = launch(size, job, killed, f"{scratch}/{size}/lost", 6, may_fail=True)
+        assert statuses[-1] == -signal.SIGKILL and tffs.CheckpointManager(killed).steps() == [2, 4]
+        launch(size, job, killed, f"{scratch}/{size}/new machine")
+
+
+def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(gcs, tmp_path):
+    pytest.importorskip("accelerate")
+    drive(kill_and_resume, tmp_path)
+    for size in (1, 2):
+        whole, killed = (
+            tffs.CheckpointManager(f"gs://bucket/{it}-{size}") for it in ("whole", "killed")
+        )
+        assert killed.steps() == [6, 8] and killed.metrics()["loss"] == whole.metrics()["loss"]
+        assert_same(tffs.load(killed.url), tffs.load(whole.url))
+        assert len(files_in(killed.url)) == len(files_in(whole.url))
+        assert not (tmp_path / f"{size}/new machine/checkpoint-2").exists()
+
+
+@pytest.fixture
+def callback(root):
+    pytest.importorskip("accelerate")
+    from tffs.integrations.trainer import TffsCallback
+
+    return TffsCallback(root, keep=1)
+
+
+def test_the_best_step_is_kept_and_comes_back(callback, tmp_path):
+    best = {"metric_for_best_model": "loss", "greater_is_better": True, "learning_rate": 0.01}
+    options = best | {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True}
+    first = trainer_for(tmp_path / "first", callback, **options)
+    first.train()
+    step = first.state.best_global_step
+    assert step < 8 and tffs.CheckpointManager(callback.url).steps() == [step, 8]
+    callback.download(tmp_path / "second")
+    assert (tmp_path / f"second/checkpoint-{step}/model.safetensors").exists()
+
+
+def test_a_download_mends_a_local_folder_and_notices_damage(callback, tmp_path):
+    trainer_for(tmp_path / "out", callback, max_steps=2, save_strategy="epoch").train()
+    folder = tmp_path / "out/checkpoint-2"
+    contents = {path: path.read_bytes() for path in folder.iterdir()}
+    flip(str(folder / "optimizer.pt"), -1)
+    (folder / "config.json").unlink()
+    (folder / "stale.safetensors").touch()
+    assert Path(callback.download(tmp_path / "out")) == folder
+    assert {path: path.read_bytes() for path in folder.iterdir()} == contents
+
+    (name,) = (it for it in files_in(callback.url) if it.endswith("optimizer.pt"))
+    flip(f"{callback.url}/{name}", -1)
+    with pytest.raises(errors.DataLossError, match=r"optimizer\.pt"):
+        callback.download(tmp_path / "elsewhere")
+    with pytest.raises(errors.FailedPreconditionError, match=r"TffsCallback\.download"):
+        tffs.CheckpointManager(callback.url).load()
+
+
+def test_mistakes_are_refused_before_training_and_the_advice_works(callback, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(errors.InvalidArgumentError, match="Give it a local folder"):
+        trainer_for("tffs://bucket/run", callback)
+    callback = type(callback)(callback.url)
+    trainer_for("out", callback, max_steps=4).train()
+    with pytest.raises(errors.FailedPreconditionError, match="resume_from_checkpoint="):
+        trainer_for("out", callback).train()
+    with pytest.raises(errors.FailedPreconditionError, match=r"rollback\(2\)"):
+        trainer_for("out", callback).train(callback.download("out", 2))
+    tffs.CheckpointManager(callback.url).rollback(2)
+    trainer_for("out", callback, max_steps=3).train(callback.download("out"))
+    assert tffs.CheckpointManager(callback.url).steps() == [2, 3]
