@@ -34,6 +34,10 @@ class Routes:
             call.reply_json(self._objects.listing(bucket, prefix, delimiter))
         elif found[4] == "compose":
             self._compose(call, bucket, name)
+        elif found[4].startswith("moveTo/o/"):
+            content = content_of(self._objects.uploaded.pop((bucket, name)))
+            target = unquote(found[4].removeprefix("moveTo/o/"))
+            call.reply_json(self._objects.add(bucket, target, content, {}))
         elif call.method == "DELETE":
             existed = self._objects.uploaded.pop((bucket, name), None)
             call.reply(204) if existed else call.refuse(404, "no such upload")
