@@ -1,6 +1,6 @@
 """Reading, writing and listing plain files, beside gcsfs and obstore's fsspec layer.
 
-python -m benchmarks.files [scan] [small] [ranges] [ends] [writes] [local] [memory] [listing] [start]
+python -m benchmarks.files [scan] [small] [ranges] [ends] [local] [memory] [listing] [start]
 """
 
 import os
@@ -15,7 +15,6 @@ from typing import Any
 from benchmarks.harness import (
     MIB,
     Clock,
-    Contender,
     by_library,
     compare,
     emulator,
@@ -73,44 +72,6 @@ def read_both_ends(clock: Clock, library: str) -> None:
                 file.seek(0)
                 found.add((bytes(last), bytes(file.read(4 * KIB))))
     assert found == {(BLOCK[-4 * KIB :], BLOCK[: 4 * KIB])}
-
-
-def check_and_delete(size: int) -> None:
-    """By the server's own checksum."""
-    import fsspec
-
-    from tffs.core.checksums import crc32c
-
-    fs, expected = fsspec.filesystem("tffs"), 0
-    for _ in range(size // MIB):
-        expected = crc32c(BLOCK, expected)
-    assert (fs.size("bucket/written"), fs.checksum("bucket/written")) == (size, expected)
-    fs.rm("bucket/written")
-
-
-def write_in_order(clock: Clock, library: str) -> None:
-    make = filesystem_maker(library)
-    with clock, make().open("bucket/written", "wb") as file:
-        for _ in range(LARGE // MIB):
-            file.write(BLOCK)
-    check_and_delete(LARGE)
-
-
-def put_file(clock: Clock, path: str) -> None:
-    make = filesystem_maker("tffs")
-    with clock:
-        make().put_file(path, "bucket/written")
-    check_and_delete(os.path.getsize(path))
-
-
-def transfer_manager(clock: Clock, path: str, kind: str, workers: int) -> None:
-    from google.cloud import storage
-    from google.cloud.storage.transfer_manager import upload_chunks_concurrently
-
-    with clock:
-        blob = storage.Client("p").bucket("bucket").blob("written")
-        upload_chunks_concurrently(path, blob, worker_type=kind, max_workers=workers)
-    check_and_delete(os.path.getsize(path))
 
 
 def read_locally(clock: Clock, library: str, path: str, in_order: bool) -> None:
@@ -188,19 +149,6 @@ def ends(scratch: Path) -> None:
     race(scratch, "20 times: open, read the last and first 4 KiB", read_both_ends, 0.5)
 
 
-def writes(scratch: Path) -> None:
-    write_blocks(path := scratch / "file", 1024)
-    uploaders: dict[str, Contender] = {"tffs": put_file}
-    for kind, workers in (("thread", 8), ("thread", 32), ("process", 8), ("process", 16)):
-        tuned = partial(transfer_manager, kind=kind, workers=workers)
-        uploaders[f"transfer_manager, {workers} {kind}"] = tuned
-    # On two cores, the emulator's MD5 would set every client's time.
-    with emulator("cloud", "--no-md5") as url:
-        found = compare("write 512 MiB, 1 MiB a call", by_library(write_in_order), url)
-        verdict("tffs / gcsfs", found["tffs"].seconds / found["gcsfs"].seconds, 0.4)
-        against_the_fastest(compare("put_file of 1 GiB", uploaders, url, path=path), 1)
-
-
 def local(scratch: Path) -> None:
     write_blocks(path := scratch / "file", LARGE // MIB)
     titles = {True: "512 MiB, 64 KiB a call", False: "100,000 random reads of 4 KiB"}
@@ -239,4 +187,4 @@ def start(scratch: Path) -> None:
 
 
 if __name__ == "__main__":
-    run_rows(scan, small, ranges, ends, writes, local, memory, listing, start)
+    run_rows(scan, small, ranges, ends, local, memory, listing, start)

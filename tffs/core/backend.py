@@ -88,6 +88,9 @@ class WritableFile(ABC):
         """Write the `size` bytes that `produce` gives, which may be called on another thread."""
         self.write(produce())
 
+    def expect(self, size: int) -> None:  # noqa: B027
+        """A hint that the file will have about `size` bytes, by which to cut it into parts."""
+
     def amend(self, options: WriteOptions) -> None:
         """Change the type and metadata that the file will be published with."""
         raise InvalidArgumentError(self.url, "metadata cannot be changed on this open file")

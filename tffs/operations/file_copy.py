@@ -102,6 +102,7 @@ def _stream(
     progress: Progress | None,
 ) -> None:
     with storage.backend(target).open_writable(target, options) as writer:
+        writer.expect(sum(source.size for source in sources))
         for source in sources:
             with closing(pieces(storage, source)) as content:
                 for piece in content:

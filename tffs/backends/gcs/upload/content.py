@@ -81,6 +81,8 @@ class Upload:
         self._streams = uploads.mutations.api.streams
         self._url, self._resource, self._if_version = url, resource, if_version
         self._buffer, self._shipped = _Buffer(), 0
+        self.expected = 0
+        """The size that it is said to reach."""
         self._ship_at = LARGEST_SINGLE_REQUEST
         self._parts = Parts(uploads.mutations, url, resource)
         self._session: ResumableSession | None = None
@@ -141,8 +143,10 @@ class Upload:
     def _part_size(self) -> int:
         """As large as the file so far and the memory allow, with a part for every stream."""
         lane = self._streams.uploads
-        # A file is likely to go on for as long again, and the last parts should end together.
-        size = lane.part_size(max(self._shipped, 2 * lane.width.streams * _SMALLEST_PART))
+        if (left := self.expected - self._shipped) <= 0:
+            # A file is likely to go on for as long again.
+            left = max(self._shipped, 2 * lane.width.streams * _SMALLEST_PART)
+        size = lane.part_size(left)
         if self._buffer.reserved:
             size = min(size, self._budget.capacity // lane.width.streams)
         return min(max(size, _SMALLEST_PART), _LARGEST_PART)

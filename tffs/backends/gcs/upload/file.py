@@ -70,6 +70,10 @@ class GcsWritableFile(WritableFile, ForkAware):
             self._upload.write_later(size, produce)
             self._position += size
 
+    def expect(self, size: int) -> None:
+        if self._upload:
+            self._upload.expected = size
+
     def amend(self, options: WriteOptions) -> None:
         amended = resources.from_options(self.url, options)
         if amended != self._resource:

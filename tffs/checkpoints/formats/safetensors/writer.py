@@ -81,6 +81,7 @@ def write_file(
 
     if supply.is_in_memory:
         with backend.open_writable(url) as writer:
+            writer.expect(len(header) + size)
             # The checksums are worked out while the data is already on its way.
             writer.write_later(len(header), finish_header)
             for tensor, value in zip(stored, supply.values(stored), strict=True):
