@@ -25,7 +25,7 @@ lint: .venv/ready
 
 bench: .venv-all/ready
 	.venv-all/bin/python -m compileall -q tffs server
-	for name in load checkpoints files datasets emulator; do \
+	for name in load checkpoints files writes datasets emulator; do \
 		.venv-all/bin/python -m benchmarks.$$name || exit; \
 	done
 

@@ -32,6 +32,17 @@ _SMALL_BODY = 32 * KIB
 _OVERLOADED = (429, 503)
 
 
+class Hold(bytes):
+    """An empty piece of a body. What follows is sent only once `wait` has returned."""
+
+    wait: Callable[[], None]
+
+    def __new__(cls, wait: Callable[[], None]) -> "Hold":
+        hold = super().__new__(cls)
+        hold.wait = wait
+        return hold
+
+
 class Transport(PerProcess):
     """Requests to one endpoint. It takes no lock, so an event loop on the main thread may use it.
 
@@ -78,7 +89,8 @@ class Transport(PerProcess):
         connection.patience = patience
         connection.on_silence = partial(self._note_silence, url, on_silence)
         try:
-            pieces = [b"".join([head, *body])] if size <= _SMALL_BODY else [head, *body]
+            is_small = size <= _SMALL_BODY and Hold not in map(type, body)
+            pieces = [b"".join([head, *body])] if is_small else [head, *body]
             reply, waited = await self._send(url, connection, pieces, has_body=size > 0)
         except BaseException as error:
             connection.close()
@@ -99,6 +111,8 @@ class Transport(PerProcess):
         began = time.monotonic()
         try:
             for piece in pieces:
+                if isinstance(piece, Hold):
+                    piece.wait()
                 await connection.send(piece)
         except errors.StatusError:
             raise

@@ -47,8 +47,8 @@ class Mutations:
 
     def __init__(self, api: Api, on_change: Callable[[str], None]) -> None:
         self.api, self.on_change, self.layouts = api, on_change, Layouts(api)
-        self.buckets_with_parts: set[str] = set()
-        """Where the last trial of temporaries succeeded."""
+        self.buckets_with_parts: dict[str, str] = {}
+        """Where the last trial of temporaries succeeded, each with the folder first tried."""
         self.deletes_sources: bool | None = None
         """Whether this server honours `deleteSourceObjects`, once that has been tried."""
         self._last_written: dict[str, str] = {}

@@ -9,18 +9,20 @@ from tffs.backends.gcs.mutations import Mutations
 from tffs.backends.gcs.resources import Resource
 from tffs.backends.gcs.upload.parts import Parts
 from tffs.backends.gcs.upload.session import ResumableSession
+from tffs.backends.gcs.upload.trial import Trial
 from tffs.core import paths
 from tffs.core.stat import Stat
 from tffs.net.lanes import Job
 from tffs.net.transport import Body
 from tffs.options import KIB, MIB
 from tffs.runtime.budget import MemoryBudget
-from tffs.runtime.workers import Batch, Bell, check_cancelled
+from tffs.runtime.workers import Batch, Bell, check_cancelled, current
 
 LARGEST_SINGLE_REQUEST = 16 * MIB
 _SMALLEST_PART, _LARGEST_PART = MIB, 16 * MIB
 _RESERVATION_STEP = 256 * KIB
 _SMALLEST_KEPT = 64 * KIB
+_PARTS_A_CHUNK = 4
 
 
 class Uploads:
@@ -86,6 +88,9 @@ class Upload:
         self._ship_at = LARGEST_SINGLE_REQUEST
         self._parts = Parts(uploads.mutations, url, resource)
         self._session: ResumableSession | None = None
+        self._trial: Trial | None = None
+        self._on_trial: list[_Buffer] = []
+        """The parts that began before the trial ended. If it fails, a session needs their bytes."""
         self._batch, self._part_ended = Batch(), Bell()
         self._uploaded: dict[int, Stat] = {}
         self._in_flight: dict[int, int] = {}
@@ -144,31 +149,60 @@ class Upload:
         """As large as the file so far and the memory allow, with a part for every stream."""
         lane = self._streams.uploads
         if (left := self.expected - self._shipped) <= 0:
-            # A file is likely to go on for as long again.
-            left = max(self._shipped, 2 * lane.width.streams * _SMALLEST_PART)
+            # A file is likely to go on for as long again. Larger parts fill the trial's time.
+            likely = self._shipped * (8 if self._trial else 1)
+            left = max(likely, 2 * lane.width.streams * _SMALLEST_PART)
         size = lane.part_size(left)
         if self._buffer.reserved:
             size = min(size, self._budget.capacity // lane.width.streams)
         return min(max(size, _SMALLEST_PART), _LARGEST_PART)
 
     def _ship(self) -> None:
-        # No byte is let go before it is known that parts can be joined and removed.
-        if not self._shipped and not self._parts.are_possible():
-            self._session = ResumableSession(
-                self._mutations, self._url, self._resource, self._if_version
-            )
-        if self._session:
-            self._session.add(self._buffer.body())
-            self._shipped += self._buffer.size
-        while self._buffer.size and not self._session:
-            self._await_a_stream()
+        if not self._shipped:
+            self._begin_trial()
+        while self._buffer.size and not self._session and self._await_a_stream():
             self._ship_at = self._part_size()
             is_last = self._buffer.size < self._ship_at + _SMALLEST_PART
             self._start_part(self._buffer.split(self._buffer.size if is_last else self._ship_at))
+        if self._session:
+            self._session.add(self._buffer.body())
+            self._shipped += self._buffer.size
         self._drop_buffer()
 
-    def _await_a_stream(self) -> None:
-        """A short queue lets each part be cut to what the earlier ones have shown of the link."""
+    def _begin_trial(self) -> None:
+        """No byte is let go before it is known that parts can be joined and removed."""
+        parts = Parts(self._mutations, self._url, self._resource)
+        # Where streams are scarce, held parts could take the one that the trial needs.
+        if not (self._streams.cap or current.stream or parts.were_refused):
+            self._trial = Trial(parts)
+        elif not self._parts.are_possible():
+            self._begin_session()
+
+    def _end_trial(self) -> None:
+        if not self._trial:
+            return
+        if not self._trial.passed():
+            self._batch.cancel()
+            self._release(list(self._in_flight))
+            self._parts = Parts(self._mutations, self._url, self._resource)  # None was stored.
+            session = self._begin_session()
+            for at in range(0, len(self._on_trial), _PARTS_A_CHUNK):
+                parts = self._on_trial[at : at + _PARTS_A_CHUNK]
+                session.add([piece for part in parts for piece in part.body()])
+        self._trial, self._on_trial = None, []
+
+    def _begin_session(self) -> ResumableSession:
+        self._session = ResumableSession(
+            self._mutations, self._url, self._resource, self._if_version
+        )
+        self._ship_at = LARGEST_SINGLE_REQUEST
+        return self._session
+
+    def _await_a_stream(self) -> bool:
+        """A short queue lets each part be cut to what the earlier ones have shown of the link.
+
+        False if it has turned out that there can be no parts.
+        """
         width = self._streams.uploads.width
 
         def each_tick() -> None:
@@ -179,16 +213,23 @@ class Upload:
             lambda: self._batch.stopped or len(self._in_flight) < width.streams * 5 // 4 + 1,
             each_tick,
         )
-        if self._batch.stopped:
+        if self._batch.stopped or (self._trial and self._trial.is_over):
+            self._end_trial()
+        if self._batch.stopped and not self._session:
             self._batch.wait()
+        return not self._session
 
     def _start_part(self, part: _Buffer) -> None:
         offset, self._shipped = self._shipped, self._shipped + part.size
         self._in_flight[offset] = part.reserved
+        ending = []
+        if self._trial:
+            self._on_trial.append(part)
+            ending.append(self._trial.hold())
 
         async def upload() -> None:
             try:
-                self._uploaded[offset] = self._parts.upload(part.body())
+                self._uploaded[offset] = self._parts.upload([*part.body(), *ending])
             except BaseException as error:
                 # The queued parts will never run, and other files may be waiting for their memory.
                 self._batch.stop(error)
@@ -209,12 +250,14 @@ class Upload:
     def finish(self) -> Stat:
         try:
             with self._naming_the_target():
-                if self._session:
-                    return self._session.finish(self._buffer.body())
                 if not self._shipped:
                     body = self._buffer.body()
                     return self._mutations.upload(self._url, body, self._resource, self._if_version)
-                self._ship()
+                if not self._session:
+                    self._ship()
+                    self._end_trial()
+                if self._session:
+                    return self._session.finish(self._buffer.body())
                 self._batch.wait()
                 parts = [self._uploaded[offset] for offset in sorted(self._uploaded)]
                 return self._parts.join(parts, self._if_version, consume=True)
@@ -226,6 +269,9 @@ class Upload:
 
     def discard(self) -> None:
         self._batch.cancel()
+        if trial := self._trial:
+            self._trial, self._on_trial = None, []
+            trial.cancel()
         self._release(list(self._in_flight))
         self._drop_buffer()
         self._parts.discard()

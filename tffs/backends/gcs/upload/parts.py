@@ -1,5 +1,6 @@
 """Temporary objects, and composing any number of objects into one."""
 
+import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -79,30 +80,47 @@ class Parts:
         send = partial(self._mutations.upload_once, name, body, checksum, self._placement)
         return self._create(name, send, checksum)
 
+    @property
+    def were_refused(self) -> bool:
+        """Whether an earlier trial here left a temporary that could not be deleted."""
+        return self._place in _leftovers
+
     @shielded
     def are_possible(self) -> bool:
         """Whether temporaries can be made, composed and deleted here, tried on empty ones."""
         bucket, proven = self._place[1], self._mutations.buckets_with_parts
+        folder, was_proven = paths.parent(self._url), bucket in proven
         with _trials.take(self._place):
             if bucket not in proven:
                 if works := self._try():
-                    proven.add(bucket)
+                    proven[bucket] = folder
                 return works
+        if not was_proven and proven.get(bucket) == folder:  # By the trial that this waited for.
+            return True
         if not (works := self._try()):  # Permissions can differ from prefix to prefix.
-            proven.discard(bucket)
+            proven.pop(bucket, None)
         return works
 
     def _try(self) -> bool:
         if self._has_leftover():
             return False
+        chores: list[Callable[[], None]] = []
         try:
-            self._compose_part([self.upload([])], True)
+            source = self.upload([])
+            self._compose([source], True)
+            del self._live[source.url]
+            chores.append(partial(self._mutations.confirm_consumed, [source]))
             works = True
         except _REFUSALS:
             works = False
-        for name, version in self._live.items():
-            if version and not self._can_delete(name, version):
+
+        def delete(name: str, version: str) -> None:
+            nonlocal works
+            if not self._can_delete(name, version):
                 _leftovers[self._place], works = (name, version), False
+
+        chores += [partial(delete, name, it) for name, it in self._live.items() if it]
+        run_each(operator.call, chores)
         self._live = {}
         return works
 
@@ -128,10 +146,13 @@ class Parts:
             self.consumed(sources)
         return stat
 
-    def _compose_part(self, sources: Sequence[Stat], consume: bool) -> Stat:
+    def _compose(self, sources: Sequence[Stat], consume: bool) -> Stat:
         name = self.new_name()
         send = partial(self._mutations.compose_once, name, sources, consume, self._placement)
-        stat = self._create(name, send, _checksum(sources))
+        return self._create(name, send, _checksum(sources))
+
+    def _compose_part(self, sources: Sequence[Stat], consume: bool) -> Stat:
+        stat = self._compose(sources, consume)
         if consume:
             self.consumed(sources)
         return stat

@@ -1,0 +1,38 @@
+"""Finding out whether a bucket can take parts, while the first ones are already on their way."""
+
+from tffs.backends.gcs.upload.parts import Parts
+from tffs.errors import CancelledError
+from tffs.net.transport import Hold
+from tffs.runtime.workers import Batch
+
+
+class Trial:
+    """It takes three round trips. A part that ends in `hold` becomes no object unless it passes."""
+
+    def __init__(self, parts: Parts) -> None:
+        self._parts, self._batch, self._passed = parts, Batch(), False
+        self._batch.submit(None, self._run)
+
+    def _run(self) -> None:
+        self._passed = self._parts.are_possible()
+
+    @property
+    def is_over(self) -> bool:
+        return self._batch.done
+
+    def passed(self) -> bool:
+        """Waits for the end, and raises whatever kept it from an answer."""
+        self._batch.wait()
+        return self._passed
+
+    def hold(self) -> Hold:
+        def wait() -> None:
+            self._batch.bell.wait_until(lambda: self.is_over)
+            if not self._passed:
+                raise CancelledError("", "this bucket cannot take parts")
+
+        return Hold(wait)
+
+    def cancel(self) -> None:
+        self._batch.cancel()
+        self._parts.discard()
