@@ -15,6 +15,7 @@ from typing import Any
 from benchmarks.harness import (
     MIB,
     Clock,
+    Contender,
     by_library,
     compare,
     emulator,
