@@ -13,7 +13,9 @@ from tffs.checkpoints.arrays.memory import allocate
 
 Box = tuple[Any, ...]
 """An index that picks a box of a tensor. It ends in `...`, which keeps a scalar an array."""
-_PINNED_BOXES = 4
+_PINNED_BOXES, _FEW_CORES = 4, 4
+_SERIAL_COPY = 32_768
+"""The most elements that torch copies without its threads."""
 
 
 class Destination(Protocol):
@@ -240,4 +242,10 @@ def copy_tensor(target: Any, where: Box, source: Any, *, non_blocking: bool = Fa
     """`target[where] = source` between torch tensors, whatever the grad mode."""
     torch = sys.modules["torch"]
     with torch.inference_mode(target.is_inference()), torch.no_grad():
-        target[where].copy_(source, non_blocking=non_blocking)
+        place = target[where]
+        is_flat = place.is_cpu and place.is_contiguous() and source.is_contiguous()
+        if is_flat and place.numel() > _SERIAL_COPY and torch.get_num_threads() <= _FEW_CORES:
+            # torch's threads would spin, waiting for the one whose core the download has.
+            torch._foreach_copy_(*(it.view(-1).split(_SERIAL_COPY) for it in (place, source)))
+        else:
+            place.copy_(source, non_blocking=non_blocking)

@@ -11,7 +11,7 @@ from tffs.checkpoints.arrays.dtypes import Array
 ALIGNMENT = 64  # JAX copies, and TensorFlow aborts, below this.
 SHARED_BLOCK = 128 << 10
 """Tensors smaller than this share blocks of about this size, to save time and padding."""
-_HUGE_PAGE = 2 << 20
+_WORTH_A_MAP = 1 << 20  # malloc would keep such blocks after they are freed.
 
 
 def allocate(sizes: Sequence[int]) -> list[Array]:
@@ -30,7 +30,7 @@ def allocate(sizes: Sequence[int]) -> list[Array]:
         start = block_sizes[shared]
         places.append((shared, start, start + size))
         block_sizes[shared] = _round_up(start + size, ALIGNMENT)
-    if hasattr(mmap, "MADV_HUGEPAGE") and sum(block_sizes) >= 2 * _HUGE_PAGE:
+    if hasattr(mmap, "MADV_HUGEPAGE") and sum(block_sizes) >= _WORTH_A_MAP:
         blocks = _blocks_in_one_map(block_sizes)
     else:
         blocks = [_aligned(size) for size in block_sizes]

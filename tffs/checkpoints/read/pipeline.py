@@ -66,6 +66,11 @@ def read_tensors(
                 else:
                     yield job, _land(job, array.view(type_of(job.record.dtype)))
                 del array  # Else it stays in memory while the next one arrives.
+    except ValueError:
+        # A local file says this if another thread closes the checkpoint. Its source says why.
+        for source in {piece.source for job in jobs for piece in job.pieces}:
+            source.open()
+        raise
     except MemoryError:
         need = sum(job.nbytes for job in jobs)
         raise ResourceExhaustedError(
@@ -149,7 +154,10 @@ def _group(works: list[Work], window: int, *, is_stream: bool) -> Iterator[Trans
 
     A tensor is yielded when its whole transfer has ended, so a stream's first ones are smaller.
     """
+    # A cast has scratch beyond its window, and large blocks of it are quicker to touch.
     largest = window // _TRANSFERS_IN_FLIGHT
+    if not is_stream:
+        largest = min(window // 2, DEFAULT_MEMORY // _TRANSFERS_IN_FLIGHT)
     transfer, before = Transfer(), 0
 
     def is_full(used: int, more: int) -> bool:

@@ -113,7 +113,10 @@ class Folder(Backend):
     def open_random_access(
         self, url: str, *, head: int = 0, tail: int = 0, start: int = 0, known: Stat | None = None
     ) -> RandomAccessFile:
-        return self._open(self.stat(url), head=head, tail=tail, start=start)
+        file = self._open(self.stat(url), head=head, tail=tail, start=start)
+        if self.is_remote and head and not file.held:  # A known file opens without a request.
+            file.head(head)
+        return file
 
     def _open(self, file: Stat, **ranges: int) -> RandomAccessFile:
         try:

@@ -7,6 +7,7 @@ only does what transformers skips when it is given no folder.
 import os
 from collections.abc import Callable
 from contextlib import closing, suppress
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -14,7 +15,7 @@ from tffs.checkpoints.arrays.dtypes import BY_NAME, DType
 from tffs.checkpoints.arrays.frameworks import require
 from tffs.checkpoints.formats.index import Index
 from tffs.checkpoints.formats.locator import find_index
-from tffs.checkpoints.formats.sources import Sources, is_safe_name
+from tffs.checkpoints.formats.sources import Sources, is_safe_name, open_for_index
 from tffs.checkpoints.names import listed
 from tffs.core import paths
 from tffs.errors import InvalidArgumentError, NotFoundError
@@ -46,7 +47,9 @@ def load(
             lambda: usual and _read_index(sources, folder, usual),
             lambda: local.download(folder, lambda name: name in (CONFIG, GENERATION_CONFIG)),
         ]
-        index, _ = run_each(lambda task: task(), at_once)
+        # The listing shows the shards, so their headers need not wait for the index.
+        at_once += [partial(_open_early, sources, folder, it) for it in _shards_of(folder, usual)]
+        index = run_each(lambda task: task(), at_once)[0]
         given: Any = kwargs.get("config")
         if hasattr(given, "to_dict"):
             settings = given.to_dict()
@@ -113,6 +116,18 @@ def _config_needs_files(transformers: Any, settings: dict[str, Any], kwargs: Any
 def _weights_file(folder: Folder, kwargs: dict[str, Any]) -> str | None:
     choices = file_names.weight_choices(kwargs.get("variant"), kwargs.get("use_safetensors"))
     return next((name for name in choices if name in folder.files), None)
+
+
+def _shards_of(folder: Folder, index: str | None) -> list[str]:
+    if not index or not index.endswith(".json"):
+        return []
+    shards = filter(file_names.is_shard, folder.files)
+    return [name for name in shards if file_names.family(name) == file_names.family(index)]
+
+
+def _open_early(sources: Sources, folder: Folder, shard: str) -> None:
+    with suppress(OSError):  # The index may not name it. If it does, the error comes again.
+        open_for_index(sources.at(paths.join(folder.url, shard)))
 
 
 def _read_index(sources: Sources, folder: Folder, name: str) -> Index:

@@ -1,9 +1,10 @@
 """A state dict whose tensors download while transformers builds the model and takes them."""
 
+import ctypes
 import re
 from collections import defaultdict
-from contextlib import closing
-from queue import SimpleQueue
+from contextlib import closing, suppress
+from queue import Empty, SimpleQueue
 from typing import Any, Self
 
 from tffs.checkpoints.arrays.destinations import is_floating, new_destination
@@ -18,6 +19,7 @@ from tffs.options import MIB
 from tffs.runtime.workers import Batch
 
 _AHEAD_OF_DEVICES = 1024 * MIB
+_TRIM_SECONDS = 0.1
 
 
 class Weights:
@@ -34,6 +36,7 @@ class Weights:
             self.framework.admit(record)
         self._slots: dict[Record, SimpleQueue[Any]] = {}
         self._wanted: SimpleQueue[Record | None] = SimpleQueue()
+        self._ended: SimpleQueue[None] = SimpleQueue()
         self._batch = Batch()
         self.failure: BaseException | None = None
 
@@ -45,6 +48,8 @@ class Weights:
         slots = {record: SimpleQueue[Any]() for record in self._records}
         self._slots = dict(slots)
         self._batch.submit(None, lambda: self._download(slots, stays_on_host))
+        if any(".experts." in record.name for record in self._records):
+            self._batch.submit(None, self._trim_heap)
 
     def take(self, record: Record, dtype: Any) -> Any:
         if slot := self._slots.pop(record, None):
@@ -69,7 +74,7 @@ class Weights:
     def finish(self) -> None:
         """Read what the model did not take as well, since a file's checksum covers all of it."""
         self._slots.clear()
-        self._wanted.put(None)
+        self._tell_the_end()
         self._batch.wait()
 
     def __enter__(self) -> Self:
@@ -78,11 +83,24 @@ class Weights:
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         failure = self.failure
         self._batch.abandon()
-        self._wanted.put(None)
+        self._tell_the_end()
         self._batch.cancel()
         self._fail(self._slots, CancelledError(self.url, "the load was cancelled"))
         if isinstance(error, Exception) and failure and failure is not error:
             raise failure  # transformers reports a failed read as a failed conversion.
+
+    def _tell_the_end(self) -> None:
+        self._wanted.put(None)
+        self._ended.put(None)
+
+    def _trim_heap(self) -> None:
+        """glibc keeps the temporaries of fused experts, which add up to a quarter of the model."""
+        trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+        while trim:
+            with suppress(Empty):
+                return self._ended.get(timeout=_TRIM_SECONDS)
+            trim(0)
+        return None
 
     def _download(self, slots: dict[Record, SimpleQueue[Any]], stays_on_host: bool) -> None:
         try:
