@@ -3,7 +3,7 @@
 import math
 import sys
 import warnings
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
 from typing import TYPE_CHECKING, Any, Self
 
@@ -13,6 +13,7 @@ from tffs.checkpoints.arrays.destinations import land, new_destination
 from tffs.checkpoints.arrays.dtypes import STRING, Array, DType, as_bytes
 from tffs.checkpoints.arrays.frameworks import Framework, get_framework
 from tffs.checkpoints.arrays.memory import allocate
+from tffs.checkpoints.arrays.tensor import Tensor
 from tffs.checkpoints.formats.index import Index, Record, Sources, quoted
 from tffs.checkpoints.names import Names, as_patterns, choose, first_matches, listed, unknown_tensor
 from tffs.checkpoints.read.jobs import Job, in_storage_order
@@ -22,9 +23,9 @@ from tffs.checkpoints.read.stream import Stream
 from tffs.errors import InvalidArgumentError
 from tffs.operations.progress import ProgressArgument, reporting
 from tffs.runtime.random_access import Progress
+from tffs.runtime.signals import imported
 
 if TYPE_CHECKING:
-    from tffs.checkpoints.arrays.tensor import Tensor
     from tffs.checkpoints.read.load_into import LoadReport
     from tffs.checkpoints.read.verify import VerifyReport
 
@@ -69,7 +70,7 @@ class Entry:
         """The size in memory; for strings and variants, the size as stored."""
         return self._record.nbytes
 
-    def read(self) -> "Tensor":
+    def read(self) -> Tensor:
         """Read all of it, into memory that any array library can take without a copy.
 
         Raises:
@@ -82,8 +83,6 @@ class Entry:
             tensor = torch.from_dlpack(checkpoint["embed.weight"].read())
             ```
         """
-        from tffs.checkpoints.arrays.tensor import Tensor
-
         record, url = self._record, self._framework.url
         into = new_destination(get_framework(url, "numpy"), record, record.shape, self._cast)
         ((_, array),) = read_tensors(url, [Job(record, into=into)])
@@ -314,8 +313,7 @@ class Checkpoint(Mapping[str, Entry]):
                 checkpoint.load_into(model)
             ```
         """
-        from tffs.checkpoints.read.load_into import fill
-
+        fill: Callable[..., LoadReport] = imported("tffs.checkpoints.read.load_into").fill
         return fill(
             self._index, target, strict=strict, prefix=prefix, group=group, progress=progress
         )
@@ -338,8 +336,7 @@ class Checkpoint(Mapping[str, Entry]):
             assert not checkpoint.verify().unverified
             ```
         """
-        from tffs.checkpoints.read.verify import verify
-
+        verify: Callable[..., VerifyReport] = imported("tffs.checkpoints.read.verify").verify
         return verify(self._index, progress)
 
     def close(self) -> None:

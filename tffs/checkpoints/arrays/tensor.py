@@ -21,7 +21,16 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 
 class Tensor:
-    """Memory for `numpy.asarray`, `torch.from_dlpack` or `jax.numpy.from_dlpack` to share."""
+    """Memory for `numpy.asarray`, `torch.from_dlpack` or `jax.numpy.from_dlpack` to share.
+
+    `Entry.read` makes one.
+
+    Example:
+        ```python
+        tensor = checkpoint["embed.weight"].read()
+        array, shared = np.asarray(tensor), torch.from_dlpack(tensor)
+        ```
+    """
 
     __slots__ = ("_array",)
 
@@ -30,14 +39,17 @@ class Tensor:
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The type of its elements."""
         return self._array.dtype
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The size of each axis."""
         return self._array.shape
 
     @property
     def nbytes(self) -> int:
+        """Its size in memory."""
         return self._array.nbytes
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
