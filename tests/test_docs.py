@@ -17,6 +17,10 @@ PROGRAM = """
 import os, sys
 sys.modules["tensorflow"] = None
 os.environ.update(HF_HUB_OFFLINE="1", HF_HOME=os.path.abspath("hf"))
+if "gs://bucket/smollm2" in sys.argv[1]:
+    sys.path.append(sys.argv[2])
+    from tests.integrations.architectures import seed_bucket
+    seed_bucket("gs://bucket/smollm2")
 exec(compile(sys.argv[1], "examples", "exec"))
 print("done", flush=True)
 os._exit(0)
@@ -30,7 +34,7 @@ def examples(page):
 @pytest.mark.heavy
 @pytest.mark.parametrize("page", [*filter(examples, PAGES)], ids=lambda page: page.name)
 def test_the_examples_run(gcs, tmp_path, page):
-    assert run_python(PROGRAM, examples(page), cwd=tmp_path).endswith("done\n")
+    assert run_python(PROGRAM, examples(page), PROJECT, cwd=tmp_path).endswith("done\n")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
