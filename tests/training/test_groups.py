@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 import signal
 import warnings
 
@@ -10,6 +11,7 @@ from tffs_emulator import Fault
 
 import tffs
 from tests.checkpoints.helpers import files_in
+from tests.support import start_python
 from tests.training.forked_ranks import (
     assert_equal,
     die_before_operation,
@@ -214,3 +216,20 @@ def kill_everywhere(*urls):
 
 def test_a_killed_rank_fails_the_others_and_leaves_every_step_whole(gcs, tmp_path):
     drive(kill_everywhere, "gs://bucket/run", tmp_path)
+
+
+def test_a_background_save_outlives_the_group_and_the_script(gcs, tmp_path):
+    gcs.profile = "cloud"
+    script = """
+        import sys, torch, torch.distributed as dist, tffs
+
+        dist.init_process_group("gloo", sys.argv[1], rank=int(sys.argv[2]), world_size=2)
+        group, state = dist.group.WORLD, {"w": torch.ones(9)}
+        tffs.CheckpointManager("gs://bucket/run", group=group).save(1, state, wait=False)
+        dist.destroy_process_group()
+    """
+    meeting, environment = f"file://{tmp_path}/store", os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    ranks = [start_python(script, meeting, rank, env=environment) for rank in range(2)]
+    complaints = [rank.communicate(timeout=200)[1] for rank in ranks]
+    assert [rank.returncode for rank in ranks] == [0, 0], complaints
+    assert tffs.CheckpointManager("gs://bucket/run").load()["w"].sum() == 9

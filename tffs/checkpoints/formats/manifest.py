@@ -19,6 +19,8 @@ from tffs.core.checksums import crc32c
 from tffs.errors import NotFoundError, UnimplementedError
 from tffs.runtime.workers import run_each
 
+ATTEMPT_KEY = header.PRIVATE_PREFIX + "attempt"
+"""In an index's `private`, the folder that its step was read from."""
 LONE_FILE = "state.safetensors"
 COPY_FOLDER = "checkpoint"
 """Where in its folder a step holds the files that another library wrote."""
@@ -144,7 +146,9 @@ def read(sources: Sources, source: Source, document: Any) -> Index:
             raise damaged(data.url, None, "its size or checksum is not what the manifest recorded")
         return index
 
-    return rank_files.join(source.url, run_each(read_file, manifest.files))
+    index = rank_files.join(source.url, run_each(read_file, manifest.files))
+    index.private[ATTEMPT_KEY] = manifest.attempt
+    return index
 
 
 def _read_copy(sources: Sources, source: Source, manifest: Manifest) -> Index:

@@ -8,7 +8,7 @@ from tffs.checkpoints.arrays.destinations import is_dtensor
 from tffs.checkpoints.arrays.frameworks import get_framework
 from tffs.checkpoints.checkpoint import Checkpoint
 from tffs.checkpoints.formats import rank_files
-from tffs.checkpoints.formats.manifest import StepFile
+from tffs.checkpoints.formats.manifest import ATTEMPT_KEY, StepFile
 from tffs.checkpoints.formats.safetensors.writer import write_file
 from tffs.checkpoints.load import again_if_replaced, open_checkpoint
 from tffs.checkpoints.names import quoted
@@ -268,21 +268,29 @@ class CheckpointManager(ForkAware):
             get_framework(self.url, "numpy" if framework is None else framework)
             return None if step is None else self._folder.checked(step)
 
-        def read(chosen: int) -> None:
+        def read(chosen: int) -> str | None:
+            """The attempt that was read, or None if it went away."""
             try:
                 with self._open(chosen, "numpy", None) as opened:
                     index, template = opened._index, NO_TEMPLATE if like is None else like
                     self._require_state(chosen, opened)
                     states.append(restore(index, template, framework, team.rank, team.size))
-            except errors.NotFoundError as error:
+            except errors.AbortedError:
+                return None
+            except errors.NotFoundError:
                 if step is None and chosen not in self.steps():
-                    raise errors.AbortedError(self.url, f"step {chosen} was pruned") from error
+                    return None
                 raise
+            return index.private[ATTEMPT_KEY]
 
         def read_together() -> Any:
             states.clear()
             chosen = on_first(team, lambda: self._choose(step))
-            team.gather(lambda: read(chosen))
+            # Every rank must come to the same verdict, or some would try again alone.
+            attempts = set(team.gather(lambda: read(chosen)))
+            if None in attempts or len(attempts) > 1:
+                cause = f"step {chosen} was pruned or replaced while it was being loaded"
+                raise errors.AbortedError(self.url, cause)
             return states.pop()
 
         self._agreed(team, "step", check)

@@ -233,13 +233,13 @@ class RunFolder:
             is_new = step not in before or before[step].version != stat.version
             if step > attempt.step and is_new and attempt.step not in before:
                 raise errors.AbortedError(
-                    self.url, f"step {attempt.step} was not saved: a rival saved step {step} first"
+                    self.url, f"step {attempt.step} was overtaken: a rival saved step {step} first"
                 )
         for file in files:
             if sizes.get(paths.join(self.url, file.name)) != file.size:
                 raise errors.AbortedError(
                     self.url,
-                    f"step {attempt.step} was not saved: {file.name} is gone. A rival deleted it, "
+                    f"step {attempt.step} is incomplete: {file.name} is gone. A rival deleted it, "
                     "or the ranks do not all see this folder",
                 )
         return now

@@ -27,10 +27,13 @@ class Turns(PerProcess):
 
     def start(self, task: Task, what: str) -> None:
         """Leave the task to the background. `wait` raises its failure."""
+        # The task's objects must be freed before `settle` returns. Freeing one of torch's on a
+        # daemon thread while the interpreter exits aborts the process.
+        tasks = [task]
 
         def run() -> None:
             try:
-                task()
+                tasks.pop()()
             except BaseException as error:
                 self._failures.append(error)
                 # The script may end without another call, and must not lose a step in silence.
