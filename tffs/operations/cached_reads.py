@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, cast
 
 from tffs.cache.disk.entries import BLOCK, Entry, Key
-from tffs.cache.disk.layout import Layout
+from tffs.cache.disk.layout import Layout, lock_class
 from tffs.cache.disk.store import DiskCache
 from tffs.core import paths
 from tffs.core.backend import Backend
@@ -20,10 +20,10 @@ from tffs.options import MIB
 from tffs.runtime.fork import PerProcess
 from tffs.runtime.random_access import Arrived, RandomAccessFile
 from tffs.runtime.signals import shielded
-from tffs.runtime.workers import Batch, Bell, Pool
+from tffs.runtime.workers import Batch, Bell, Pool, start_thread
 from tffs.storage import Storage
 
-_REQUEST_SIZE = 8 * MIB
+_REQUEST_SIZE = 4 * MIB  # With larger parts, the writing of the file lags behind its download.
 _ATTEMPTS = 2
 # Each process reads a file's index by itself, so a share keeps their total small.
 _PREFETCH_SHARE, _INDEX_SHARE = 256, 96
@@ -145,6 +145,8 @@ class _CachedFile(RandomAccessFile, PerProcess):
         with suppress(OSError):  # A download will meet the same failure, and report it.
             if entry := cache.find(key_of(storage, remote.stat)):
                 self._copies[0] = _Copy(entry)
+        if not self._copies:
+            start_thread(lock_class)  # Its import overlaps with the request for the index.
         self._allowance = self.size // _INDEX_SHARE if self.size > BLOCK else 0
         self._was_cancelled = False
         # Its own, lest readers that wait for this file hold up those of one that has arrived.
@@ -193,15 +195,15 @@ class _CachedFile(RandomAccessFile, PerProcess):
     def _from_cache(self, request: Request, loan: Loan | None = None) -> int | None:
         """Fill the request and return its checksum, or None if the cache cannot serve it."""
         try:
-            buffers = self._read_cached(request, loan)
+            checksum = self._read_cached(request, loan)
         except CancelledError:
             self._was_cancelled = True
             raise
         self._was_cancelled = False
-        # A draft is read before its download is verified, so the caller verifies as well.
-        return None if buffers is None else checksum_of(buffers)
+        return checksum
 
-    def _read_cached(self, request: Request, loan: Loan | None) -> list[memoryview] | None:
+    def _read_cached(self, request: Request, loan: Loan | None) -> int | None:
+        """A draft is read before its download is verified, so the caller must verify as well."""
         for number in range(_ATTEMPTS):
             copy = self._copies.get(number) or self._begin(number)
             if not copy.failure:
@@ -211,10 +213,10 @@ class _CachedFile(RandomAccessFile, PerProcess):
                 if copy.failure and copy.is_the_servers_fault:
                     raise copy.failure
                 if not copy.failure:
-                    if loan and loan.filled and number == 0:
-                        return loan.filled
+                    if loan and loan.checksum is not None and number == 0:
+                        return loan.checksum
                     if self._read_copy(copy, request.start, buffers := without_gaps(request)):
-                        return buffers
+                        return checksum_of(buffers)
             if copy.is_refused:
                 break
         return None

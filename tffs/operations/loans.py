@@ -8,13 +8,15 @@ import itertools
 from collections import deque
 from collections.abc import Generator
 from dataclasses import dataclass
+from functools import partial
 
+from tffs.core.checksums import joined
 from tffs.core.ranges import Request
 from tffs.errors import CancelledError
 from tffs.files.readable import RemoteFile
 from tffs.options import MIB
-from tffs.runtime.random_access import RandomAccessFile, Read, start_reads
-from tffs.runtime.workers import Batch, check_cancelled
+from tffs.runtime.random_access import Coverage, RandomAccessFile, Read, start_reads
+from tffs.runtime.workers import Batch, Task, check_cancelled
 from tffs.storage import Storage
 
 _MOST_SCRATCH = 64 * MIB
@@ -26,8 +28,31 @@ class Loan:
 
     batch: Batch
     part: Request
-    filled: list[memoryview] | None = None
-    """The part's whole span, once the download has put it there."""
+    checksum: int | None = None
+    """That of the part's whole span, once the download has filled the buffers."""
+
+
+class _Transfer(Coverage):
+    """The bytes from `start` to the end of a loan, on their way."""
+
+    def __init__(self, file: RandomAccessFile, start: int, loan: Loan) -> None:
+        self.loan = loan
+        self._parts: list[tuple[int, int, int]] = []
+        before, buffers = _scratch(loan.part.start - start), without_gaps(loan.part)
+        self.buffers = [before, *buffers]
+        offsets = itertools.accumulate(map(len, buffers), initial=loan.part.start)
+        reads = [Read(file, *pair) for pair in zip(offsets, buffers, strict=False)]
+        self.batches = [start_reads([Read(file, start, before)]), start_reads(reads, coverage=self)]
+
+    def add(self, file: RandomAccessFile, start: int, stop: int, checksum: int) -> None:
+        self._parts.append((start, stop, checksum))
+
+    def wait(self, each_tick: Task) -> None:
+        for batch in self.batches:
+            batch.bell.wait_until(partial(getattr, batch, "done"), each_tick)
+            batch.wait()
+        spans = [(checksum, stop - start) for start, stop, checksum in sorted(self._parts)]
+        self.loan.checksum = joined(spans)
 
 
 class Loans:
@@ -59,7 +84,7 @@ class Loans:
 
     def _borrowed_pieces(self, file: RandomAccessFile) -> Generator[memoryview, None, int]:
         """From the start, for as long as the loans follow each other. Returns where that ended."""
-        flying: deque[tuple[Loan, list[memoryview], Batch]] = deque()
+        flying: deque[_Transfer] = deque()
         entered: set[Loan] = set()
         position, scratch = 0, _MOST_SCRATCH
 
@@ -78,24 +103,21 @@ class Loans:
                     entered.add(loan)
                     loan.batch.enter(loan)
                     check_lenders()
-                    buffers = [_scratch(loan.part.start - position), *without_gaps(loan.part)]
-                    flying.append((loan, buffers, start_reads(_reads(file, position, buffers))))
+                    flying.append(_Transfer(file, position, loan))
                     position, scratch = loan.part.stop, scratch - gaps
                 if not flying:
                     return position
-                loan, buffers, batch = flying[0]
-                batch.bell.wait_until(lambda: flying[0][2].done, check_lenders)
-                batch.wait()
+                flying[0].wait(check_lenders)
                 check_lenders()
-                loan.filled = buffers[1:]
-                yield from buffers
-                flying.popleft()
+                yield from flying[0].buffers
+                loan = flying.popleft().loan
                 entered.remove(loan)
                 loan.batch.leave(loan)
         finally:
-            for *_, batch in flying:
+            batches = [batch for transfer in flying for batch in transfer.batches]
+            for batch in batches:
                 batch.abandon()
-            for *_, batch in flying:
+            for batch in batches:
                 batch.cancel()
             for loan in entered:
                 loan.batch.leave(loan)
@@ -114,8 +136,3 @@ def without_gaps(part: Request) -> list[memoryview]:
         buffers.append(buffer)
         position = offset + len(buffer)
     return buffers
-
-
-def _reads(file: RandomAccessFile, start: int, buffers: list[memoryview]) -> list[Read]:
-    offsets = itertools.accumulate(map(len, buffers), initial=start)
-    return [Read(file, *pair) for pair in zip(offsets, buffers, strict=False)]

@@ -19,6 +19,12 @@ def _default_folder() -> Path:
     return Path(paths.resolve(os.environ.get("XDG_CACHE_HOME") or "~/.cache"), "tffs")
 
 
+def lock_class() -> "type[BaseFileLock]":
+    from filelock import FileLock  # Slow to import, and a warm start takes no lock.
+
+    return FileLock
+
+
 class Layout:
     def __init__(self, folder: str | None) -> None:
         self.folder = Path(folder or _default_folder())
@@ -41,9 +47,7 @@ class Layout:
 
     def lock(self, name: str) -> "BaseFileLock":
         """A kernel lock, so a killed holder releases it."""
-        from filelock import FileLock  # Slow to import, and a warm start takes no lock.
-
-        return FileLock(self._locks / name, mode=0o600)
+        return lock_class()(self._locks / name, mode=0o600)
 
     def remove(self, folder: Path) -> None:
         """The folder goes in one step, so that nobody finds half of it."""
