@@ -54,10 +54,19 @@ def plan(storage: Storage, source: str, target: str, rules: Rules) -> Plan:
     """Compare the folders, changing nothing. It raises unless both were listed to the end."""
     _refuse_overlap(storage, source, target, rules.recursive)
     storage.invalidate_all()
-    listings = _list_source(storage, source, rules), _list_target(storage, target, rules)
-    sources, targets = run_each(list, listings)
-    littered = {paths.parent(it.url) for it in targets if paths.is_temporary(it.url)}
-    sources, targets = _included(sources, source, rules), _included(targets, target, rules)
+    littered: set[str] = set()
+    listed: list[str] = []
+
+    def read_side(folder: str) -> list[Stat]:
+        entries = list((_list_source if folder == source else _list_target)(storage, folder, rules))
+        listed.append(folder)
+        if folder == target:
+            littered.update(paths.parent(it.url) for it in entries if paths.is_temporary(it.url))
+        # While the other side's pages arrive, this thread would be idle.
+        entries = _included(entries, folder, rules)
+        return [_with_cheap_checksum(storage, it) if len(listed) < 2 else it for it in entries]
+
+    sources, targets = run_each(read_side, [source, target])
     skipped = [it for it in sources if not _is_plain(it)]
     files = [it for it in sources if _is_plain(it) and not it.is_dir]
     steps = below(storage, sorted(files, key=lambda it: it.url), source, target)
@@ -117,6 +126,14 @@ def _name(entry: Stat, folder: str) -> str:
 def _included(entries: list[Stat], folder: str, rules: Rules) -> list[Stat]:
     is_excluded = rules.is_excluded
     return [it for it in entries if not (is_excluded and is_excluded(_name(it, folder)))]
+
+
+def _with_cheap_checksum(storage: Storage, entry: Stat) -> Stat:
+    is_small = _is_plain(entry) and not entry.is_dir and entry.size <= file_copy.SMALL_FILE
+    if is_small and not storage.backend(entry.url).is_remote:
+        with suppress(PermissionError, FileNotFoundError, AbortedError):
+            return replace(entry, crc32c=_checksum(storage, entry))
+    return entry
 
 
 def _is_plain(entry: Stat) -> bool:
@@ -188,7 +205,7 @@ def _has_same_bytes(storage: Storage, one: Stat, other: Stat) -> bool:
 
 def _checksum(storage: Storage, file: Stat) -> int | None:
     backend = storage.backend(file.url)
-    if backend.is_remote:
+    if backend.is_remote or file.crc32c is not None:
         return backend.with_checksum(file).crc32c
     return checksum_of(file_copy.pieces(storage, file))
 
