@@ -25,6 +25,7 @@ from typing import Any
 REPOSITORY = Path(__file__).resolve().parents[1]
 MIB = 1 << 20
 RUNS = int(os.environ.get("BENCH_RUNS", "5"))
+_RUN_ONCE_SECONDS = 15  # Noise means little to a contender that is this slow.
 
 Contender = Callable[..., Any]
 
@@ -180,7 +181,8 @@ def compare(
         run_once(next(iter(contenders.values())), variables, **arguments)
     for _ in range(runs):
         for name, contender in contenders.items():
-            results[name].append(run_once(contender, variables, **arguments))
+            if not (results[name] and results[name][0].seconds > _RUN_ONCE_SECONDS):
+                results[name].append(run_once(contender, variables, **arguments))
     print(f"\n{title}")
     medians = {}
     for name, found in results.items():
