@@ -2,8 +2,9 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 PYTEST = -m pytest -n auto --maxprocesses 4
+BENCHMARKS = load networks checkpoints models disk_cache training files writes datasets appends sync emulator
 
-.PHONY: demo test test-all test-oldest lint bench soak fuzz
+.PHONY: demo test test-all test-oldest lint docs bench soak fuzz
 
 demo: .venv-demo/ready
 	@.venv-demo/bin/python examples/demo.py "$$CHECKPOINT"
@@ -23,9 +24,12 @@ lint: .venv/ready
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 
+docs: .venv/ready
+	.venv/bin/mkdocs build --strict
+
 bench: .venv-all/ready
 	.venv-all/bin/python -m compileall -q tffs server
-	for name in load checkpoints files writes datasets emulator; do \
+	for name in $(BENCHMARKS); do \
 		.venv-all/bin/python -m benchmarks.$$name || exit; \
 	done
 
@@ -47,7 +51,7 @@ INSTALL = $(@D)/bin/python -m pip install -q
 
 .venv/ready: pyproject.toml
 	$(NEW_VENV)
-	$(INSTALL) -e ".[emulator]" --group test --group lint
+	$(INSTALL) -e ".[emulator]" --group test --group lint --group docs
 	@touch $@
 
 .venv-oldest/ready: pyproject.toml

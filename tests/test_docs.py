@@ -1,5 +1,6 @@
 """The manual's examples run, and its links and tables are true."""
 
+import inspect
 import re
 from dataclasses import fields
 from pathlib import Path
@@ -50,6 +51,16 @@ def test_every_option_counter_and_error_is_documented(fs):
     names = [*(option.name for option in fields(tffs.Options)), *fs.stats()]
     names += [name for name in tffs.errors.__all__ if name not in ("Code", "StatusError")]
     assert [name for name in names if f"`{name}`" not in text] == []
+
+
+@pytest.mark.parametrize("name", [it for it in tffs.__all__ if it not in ("errors", "gfile")])
+def test_a_public_name_explains_itself_and_is_in_the_reference(name):
+    thing = getattr(tffs, name)
+    assert thing.__name__ == name and "Example:" in thing.__doc__
+    assert f"::: tffs.{name}\n" in (PROJECT / "docs/reference.md").read_text()
+    if inspect.isfunction(thing):
+        signature = inspect.signature(thing)
+        assert [it for it in signature.parameters if f"{it}:" not in thing.__doc__] == []
 
 
 def test_the_demo_verifies_a_users_checkpoint(tmp_path):
