@@ -33,7 +33,7 @@ class Destination(Protocol):
 
     def write(self, where: Box, values: Array) -> None:
         """Copy the stored bits of one box. `values` is not the destination's to keep."""
-        raise NotImplementedError
+        raise AssertionError("it takes no boxes")
 
     def finish(self, array: Array | None) -> Any:
         """The result. `array` holds the stored values, unless they came in boxes."""

@@ -97,7 +97,10 @@ def _transfer(
     meanwhile: Callable[[], None],
 ) -> Generator[tuple[Job, Array | None], None, None]:
     window = max_memory or _scratch_limit(jobs)
-    transfers = deque(_group(_plan(jobs, window), window, is_stream=bool(max_memory)))
+    largest = window // _TRANSFERS_IN_FLIGHT
+    if not max_memory:  # A cast has scratch beyond its window, and large boxes cost it less.
+        largest = min(window // 2, DEFAULT_MEMORY // _TRANSFERS_IN_FLIGHT)
+    transfers = deque(_group(_plan(jobs, largest), largest, is_stream=bool(max_memory)))
     meter = make_meter(sum(transfer.size for transfer in transfers)) if make_meter else None
     # The results of casts take no memory until they are written, so scratch may use it first.
     unwritten = 0 if max_memory else sum(transfer.cast_bytes for transfer in transfers)
@@ -131,8 +134,8 @@ def _scratch_limit(jobs: Sequence[Job]) -> int:
     return DEFAULT_MEMORY
 
 
-def _plan(jobs: Sequence[Job], window: int) -> list[Work]:
-    box_size = min(max(window // (2 * _TRANSFERS_IN_FLIGHT), _SMALLEST_BOX), _LARGEST_BOX)
+def _plan(jobs: Sequence[Job], largest: int) -> list[Work]:
+    box_size = min(max(largest // 2, _SMALLEST_BOX), _LARGEST_BOX)
     works = []
     for job in jobs:
         record, parts = job.record, []
@@ -149,15 +152,11 @@ def _plan(jobs: Sequence[Job], window: int) -> list[Work]:
     return works
 
 
-def _group(works: list[Work], window: int, *, is_stream: bool) -> Iterator[Transfer]:
+def _group(works: list[Work], largest: int, *, is_stream: bool) -> Iterator[Transfer]:
     """Transfers small enough that checksums, casts and the caller's work overlap with the rest.
 
     A tensor is yielded when its whole transfer has ended, so a stream's first ones are smaller.
     """
-    # A cast has scratch beyond its window, and large blocks of it are quicker to touch.
-    largest = window // _TRANSFERS_IN_FLIGHT
-    if not is_stream:
-        largest = min(window // 2, DEFAULT_MEMORY // _TRANSFERS_IN_FLIGHT)
     transfer, before = Transfer(), 0
 
     def is_full(used: int, more: int) -> bool:
