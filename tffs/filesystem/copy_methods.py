@@ -1,6 +1,5 @@
-"""The filesystem's methods that copy and move."""
+"""The filesystem's methods that copy, download and upload."""
 
-import os
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,39 +10,21 @@ from fsspec.callbacks import DEFAULT_CALLBACK, Callback
 from fsspec.utils import isfilelike
 
 from tffs.core import paths
-from tffs.core.backend import ABSENT, WriteOptions
+from tffs.core.backend import WriteOptions
 from tffs.core.paths import PathArgument
 from tffs.core.stat import Stat
-from tffs.errors import InvalidArgumentError, IsDirectoryError
+from tffs.errors import IsDirectoryError
 from tffs.filesystem.base import ON_ERROR, Paths, check_choice, each_path, is_many
-from tffs.filesystem.name_methods import Listing
 from tffs.filesystem.spellings import FolderName, Generation
+from tffs.filesystem.stat_methods import Operands, StatMethods
 from tffs.operations import file_copy, patterns, search, tree_copy
 from tffs.operations.copy_plans import Step, plan, plan_pairs
-from tffs.operations.delete import NotAFileError
 from tffs.operations.operands import Operand, passing_over_missing
 from tffs.runtime.random_access import Progress
 
-Operands = Operand | list[Operand]
 
-
-class Copying(Listing):
-    """Copying, moving and joining, within a backend or between two."""
-
-    def _sources(self, given: Paths, generation: Generation = None, skip: bool = False) -> Operands:
-        """With `skip`, a generation that is gone is left out."""
-        if is_many(given) and generation is not None:
-            raise InvalidArgumentError("generation", "it goes with one path, not a list")
-
-        def parse(path: PathArgument) -> list[Operand]:
-            with passing_over_missing(skip):
-                return [self._operand(path, generation)]
-            return []
-
-        listed = each_path(given)
-        parsed = self._for_each(parse, listed) if self.version_aware else map(parse, listed)
-        found = [operand for operands in parsed for operand in operands]
-        return found if is_many(given) or not found else found[0]
+class CopyMethods(StatMethods):
+    """Each call plans all its steps first, within a backend or between two."""
 
     def _destination(self, path: PathArgument) -> Operand:
         url, is_folder, _ = self._target(path)
@@ -106,9 +87,6 @@ class Copying(Listing):
         self, steps: list[Step], options: WriteOptions, track: tree_copy.Tracker, skip: bool = False
     ) -> None:
         tree_copy.copy(self._storage, steps, options, track, skip_vanished=skip)
-
-    def _run_move(self, steps: list[Step], options: WriteOptions, track: tree_copy.Tracker) -> None:
-        tree_copy.move(self._storage, steps, options, track)
 
     def copy(
         self,
@@ -215,87 +193,6 @@ class Copying(Listing):
         options = self._write_options(kwargs)
         steps = self._plan(_local(lpath), self._targets(rpath), recursive, maxdepth)
         self._run_copy(steps, options, self._tracker(callback, steps))
-
-    def mv(
-        self,
-        path1: Paths,
-        path2: Paths,
-        recursive: bool = True,
-        maxdepth: int | None = None,
-        callback: Callback | None = None,
-        **kwargs: Any,
-    ) -> None:
-        """Move files and folders. A source goes only once its target is whole.
-
-        On a local disk and in a hierarchical bucket, a folder moves in one atomic rename.
-
-        Args:
-            path1: Paths or patterns. `folder/` stands for the folder's contents.
-            path2: The new name, a folder to move into, or a list with a name for each source.
-            recursive: With False, a pattern moves only files, and a folder is refused.
-            maxdepth: How many levels to go down.
-            callback: Counts files, and its branches count bytes.
-            **kwargs: `mode="create"` replaces no file.
-
-        Raises:
-            FileNotFoundError: A source is missing. Nothing was moved.
-            ValueError: A folder would move into itself, or needs `recursive`.
-
-        Example:
-            ```python
-            fs.mv("bucket/run.tmp", "bucket/run")
-            ```
-        """
-        options = self._move_options(kwargs)
-        source, target = self._sources(path1), self._targets(path2)
-        is_one = isinstance(source, Operand) and not source.known
-        if is_one and isinstance(target, Operand) and source.url == target.url:  # type: ignore[union-attr]
-            self._stat(path1)  # type: ignore[arg-type]
-            return
-        # A rename of a folder that was not listed would leave the callback nothing to count.
-        steps = self._plan(source, target, recursive, maxdepth, for_move=callback is None)
-        if not recursive:
-            planned = {step.source.url for step in steps}
-            for path in each_path(path1):
-                if (url := self._url(path)) not in planned and self.isdir(path):
-                    self._pass_over_folder(url)
-        self._run_move(steps, options, self._tracker(callback, steps))
-
-    def _pass_over_folder(self, url: str) -> None:
-        raise NotAFileError(url, "it is a folder; move it with recursive=True")
-
-    def _is_object(self, entry: Stat) -> bool:
-        return not entry.is_dir
-
-    def _move_options(self, arguments: dict[str, Any]) -> WriteOptions:
-        given = sorted(arguments.keys() - {"mode", *self._ignored_arguments})
-        options = self._write_options(arguments)
-        if options not in (WriteOptions(), WriteOptions(ABSENT)):
-            raise InvalidArgumentError(", ".join(given), "a move takes only mode='create'")
-        return options
-
-    def mv_file(self, path1: PathArgument, path2: PathArgument, **kwargs: Any) -> None:
-        """Move one file to exactly this name. Neither is taken for a pattern or a folder.
-
-        Args:
-            path1: The file.
-            path2: Its new name.
-            **kwargs: `mode="create"` replaces no file.
-
-        Raises:
-            FileNotFoundError: The source is missing.
-            IsADirectoryError: It is a folder.
-
-        Example:
-            ```python
-            fs.mv_file("bucket/a[1].tmp", "bucket/a[1]")
-            ```
-        """
-        options = self._move_options(kwargs)
-        steps = plan_pairs(self._storage, [self._operand(path1)], [self._destination(path2)])
-        if not self._is_object(steps[0].source):
-            raise IsDirectoryError(steps[0].source.url)
-        self._run_move(steps, options, tree_copy.untracked)
 
     def _copy_file(
         self, source: Stat, target: Operand, callback: Callback | None, options: WriteOptions
@@ -414,27 +311,6 @@ class Copying(Listing):
 
     def _pieces(self, source: Stat) -> Iterator[bytes | memoryview]:
         return file_copy.pieces(self._storage, source)
-
-    def merge(self, path: PathArgument, paths: Sequence[PathArgument], **kwargs: Any) -> None:
-        """Join any number of files into one. Within a bucket no byte leaves the server.
-
-        Args:
-            path: The result, which may be one of the sources.
-            paths: The sources, in order. They stay.
-            **kwargs: As for `pipe_file`.
-
-        Raises:
-            FileNotFoundError: A source is missing.
-
-        Example:
-            ```python
-            fs.merge("bucket/all.jsonl", fs.glob("bucket/part-*.jsonl"))
-            ```
-        """
-        target, options = self._target_file(path), self._write_options(kwargs)
-        if isinstance(paths, str | bytes | os.PathLike):
-            raise InvalidArgumentError(target, "the sources must be a list of paths")
-        file_copy.merge(self._storage, [self._operand(it) for it in paths], target, options)
 
 
 def _local_path(path: PathArgument) -> Operand:

@@ -18,7 +18,7 @@ from tffs.filesystem.async_methods import mirror
 from tffs.filesystem.base import check_choice
 from tffs.filesystem.core import TffsFileSystem as TffsFileSystem
 from tffs.filesystem.spellings import Generation, Name, NoObjectError, split_generation
-from tffs.filesystem.stand_in.changes import GcsfsChanges, with_guessed_type
+from tffs.filesystem.stand_in.changes import GcsfsChangeMethods, with_guessed_type
 from tffs.filesystem.stand_in.inflated import InflatedFile
 from tffs.filesystem.stand_in.markers import stat_marker
 from tffs.filesystem.stand_in.options import CONSISTENCIES, refuse_acls, tffs_options
@@ -55,7 +55,7 @@ def register(protocol: str = "gs") -> None:
 
 
 @in_gcsfs_order
-class GcsFileSystem(GcsfsChanges):
+class GcsFileSystem(GcsfsChangeMethods):
     """Every path is GCS, `/bucket/key` too, and gcsfs's options, names and results apply.
 
     Args:

@@ -16,12 +16,12 @@ from tffs.core.paths import PathArgument
 from tffs.core.stat import PinnedStat, Stat
 from tffs.errors import InvalidArgumentError, NotFoundError
 from tffs.filesystem.base import Paths, each_path, is_many
-from tffs.filesystem.copy_methods import Operands
 from tffs.filesystem.spellings import Generation, NoObjectError
 from tffs.filesystem.stand_in.inflated import download_inflated, inflated_pieces, is_deflated
-from tffs.filesystem.stand_in.listings import GcsfsListing
+from tffs.filesystem.stand_in.listings import GcsfsListMethods
 from tffs.filesystem.stand_in.markers import is_marker, write_marker
 from tffs.filesystem.stand_in.options import bucket_fields
+from tffs.filesystem.stat_methods import Operands
 from tffs.operations import delete, search, tree_copy
 from tffs.operations.copy_plans import Step, through_links
 from tffs.operations.operands import Operand, passing_over_missing
@@ -36,7 +36,7 @@ def with_guessed_type(options: WriteOptions, name: str) -> WriteOptions:
     return replace(options, content_type=options.content_type or mimetypes.guess_type(name)[0])
 
 
-class GcsfsChanges(GcsfsListing):
+class GcsfsChangeMethods(GcsfsListMethods):
     """In a flat bucket, no call makes a marker unless it is given one."""
 
     default_location: str | None

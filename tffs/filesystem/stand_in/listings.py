@@ -16,7 +16,7 @@ from tffs.core.paths import PathArgument
 from tffs.core.stat import Stat
 from tffs.filesystem.base import Info, Paths, each_path
 from tffs.filesystem.core import TffsFileSystem
-from tffs.filesystem.name_methods import Level, Names, error_handler
+from tffs.filesystem.list_methods import Level, Names, error_handler
 from tffs.filesystem.spellings import Generation, Name, split_generation
 from tffs.filesystem.stand_in.markers import as_file, is_marker
 from tffs.operations.patterns import has_magic
@@ -25,7 +25,7 @@ from tffs.operations.search import check_depth
 _SCHEME = re.compile(r"^(?:gs|gcs)(?:://|::)")
 
 
-class GcsfsListing(TffsFileSystem):
+class GcsfsListMethods(TffsFileSystem):
     """Markers are listed, and a trailing slash stays in a name."""
 
     @classmethod
