@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Self
+from typing import Any
 from urllib.parse import quote, urlencode, urlsplit
 
 from tffs import errors
@@ -40,15 +40,6 @@ class Answer:
     status: int
     headers: Headers
     body: bytearray
-
-    def read(self) -> bytearray:
-        return self.body
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        pass
 
 
 class Api:

@@ -40,12 +40,8 @@ class ResumableSession:
         query |= {"uploadType": "resumable", "ifGenerationMatch": self._if_version}
         target = self._api.target(self._url, f"/upload{bucket_path(self._url)}/o", query)
         headers, body = {"Content-Type": "application/json"}, [json.dumps(document).encode()]
-        with (
-            self._mutations.uploading(self._url),
-            self._naming_a_lost_race(),
-            self._api.send(self._url, "POST", target, headers=headers, body=body) as reply,
-        ):
-            reply.read()
+        with self._mutations.uploading(self._url), self._naming_a_lost_race():
+            reply = self._api.send(self._url, "POST", target, headers=headers, body=body)
         # Whatever host the session names, the bytes and the token go to our endpoint only.
         session = urlsplit(reply.headers.get("Location", ""))
         if not session.path:
@@ -113,17 +109,13 @@ class ResumableSession:
             headers["X-Goog-Hash"] = f"crc32c={encode(self._checksum)}"
         self._api.counters.add("bytes_written", size)
         body = [memoryview(self._unconfirmed)[:size]]
-        with (
-            self._naming_a_lost_race(),
-            self._api.send(
+        with self._naming_a_lost_race():
+            reply = self._api.send(
                 self._url, "PUT", self._target, headers=headers, body=body, accept=(308, 404, 410)
-            ) as reply,
-        ):
-            if reply.status < 300:
-                document = self._api.read_document(self._url, reply)
-                self._result = describe(self._url, document)
-                return
-            reply.read()
+            )
+        if reply.status < 300:
+            self._result = describe(self._url, self._api.read_document(self._url, reply))
+            return
         if reply.status != 308:
             raise errors.AbortedError(self._url, "the upload session expired; write the file again")
         stored = re.fullmatch(r"bytes=0-(\d+)", reply.headers.get("Range", ""))
@@ -135,7 +127,6 @@ class ResumableSession:
 
     def cancel(self) -> None:
         def delete() -> None:
-            with self._api.send(self._url, "DELETE", self._target, accept=(499,), patience=2):
-                pass
+            self._api.send(self._url, "DELETE", self._target, accept=(499,), patience=2)
 
         self._mutations.discard({}, first=delete)
