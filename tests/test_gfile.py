@@ -253,3 +253,11 @@ def test_a_reader_is_pickled_at_its_position(root):
         file.readline()
         with pickle.loads(pickle.dumps(file)) as twin:
             assert twin.read() == file.read() == "two\n"
+
+
+def test_a_caller_who_may_not_list_can_upload(gcs, tmp_path):
+    gcs.role, gcs.denied = "objectUser", ["storage.objects.list"]
+    (tmp_path / "f").write_bytes(b"data")
+    gfile.copy(tmp_path / "f", "gs://bucket/named")
+    gfile.copy(tmp_path / "f", "gs://bucket/d/")
+    assert gcs.names("bucket") == ["d/f", "named"]

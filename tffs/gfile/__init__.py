@@ -326,6 +326,14 @@ def rmtree(path: PathArgument) -> None:
         raise errors.NotFoundError(_url(path), "there is no such folder") from None
 
 
+def _is_folder_target(target: Operand) -> bool:
+    try:
+        found = find_stat(_backend(target.url), target.url, folder=target.has_slash)
+    except PermissionError:  # Who may not list has only the slash to go by.
+        return target.has_slash
+    return bool(found and found.is_dir)
+
+
 def _existing_target(target: Operand, overwrite: bool) -> Stat | None:
     found = None
     with suppress(PermissionError):  # Who may only create objects can still write one.
@@ -354,7 +362,7 @@ def copy(src: PathArgument, dst: PathArgument, overwrite: bool = False) -> None:
         ```
     """
     url, target = _url(src), _operand(dst)
-    if not _backend(target.url).can_copy(url, target.url) and isdir(dst):
+    if not _backend(target.url).can_copy(url, target.url) and _is_folder_target(target):
         target = Operand(paths.join(target.url, paths.basename(url)))
     found, source = _existing_target(target, overwrite), _stat(src)
     if target.has_slash or (found and found.is_dir):
