@@ -14,6 +14,7 @@ from pathlib import Path
 from urllib.request import urlopen
 
 import fsspec
+import fsspec.asyn
 import pytest
 from gcsfs.core import GCSFileSystem
 
@@ -410,3 +411,34 @@ def test_read_only_access_writes_nothing(make_sides):
     assert ours.state() == before
     fs.get(*ours.place(["B/d/b", "L/got"]))
     assert (ours.local / "got").read_bytes() == b"line one\nof d/b\n"
+
+
+@pytest.mark.parametrize("kind", [GCSFileSystem, GcsFileSystem])
+def test_habits_of_gcsfs_users(gcs, kind):
+    fs = kind(token="anon", endpoint_url=gcs.url, skip_instance_cache=True)
+    with fs.open("bucket/f", "wb") as file:
+        file.metadata = {"step": 1}
+        file.write(b"data")
+        file.flush(force=True)
+        assert gcs.get("bucket", "f") == b"data"
+    assert fs.getxattr("bucket/f", "step") == "1"
+    assert fsspec.asyn.sync(fs.loop, fs._cat_file, "bucket/f") == b"data"
+
+
+@pytest.mark.parametrize("mode", ["w", "wb"])
+@pytest.mark.parametrize("name", ["if_generation_match", "kms_key_name", "acl"])
+def test_a_setting_that_comes_too_late_is_not_dropped(gcs, mode, name):
+    gcs.put("bucket", "f", b"old")
+    file = GcsFileSystem(token="anon", endpoint_url=gcs.url).open("bucket/f", mode)
+    with pytest.raises(ValueError, match=f"{name} cannot be set"), file:
+        setattr(file, name, "5")
+    assert gcs.get("bucket", "f") == b"old"
+
+
+@pytest.mark.parametrize("mode", ["r", "rb"])
+def test_a_reader_of_a_gzip_encoded_object_is_pickled_at_its_position(gcs, mode):
+    gcs.put("bucket", "f", gzip.compress(b"hello world"), contentEncoding="gzip")
+    with GcsFileSystem(token="anon", endpoint_url=gcs.url).open("bucket/f", mode) as file:
+        file.read(6)
+        with pickle.loads(pickle.dumps(file)) as twin:
+            assert twin.read() == file.read() == ("world" if mode == "r" else b"world")

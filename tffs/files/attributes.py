@@ -51,6 +51,28 @@ class _ObjectField:
         vars(file)[self._name] = value
 
 
+class _OpeningArgument:
+    """What the upload began with. gcsfs lets it be set later, and ignoring that would lose data."""
+
+    def __init__(self, read: Callable[[WriteOptions], Any]) -> None:
+        self._read = read
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, file: Any, owner: type) -> Any:
+        return self if file is None else self._read(getattr(file, "options", WriteOptions()))
+
+    def __set__(self, file: Any, value: Any) -> None:
+        if value != self.__get__(file, type(file)):
+            raise InvalidArgumentError(file.name, f"{self._name} cannot be set on an open file")
+
+
+def _generation_wanted(options: WriteOptions) -> int | str | None:
+    version = options.if_version
+    return int(version) if version and version.isdecimal() else version
+
+
 class FsspecAttributes:
     """A mixin for files. A reader has `stat`, and a writer `options` and `published`."""
 
@@ -59,7 +81,13 @@ class FsspecAttributes:
     path: str
     blocksize = 5 * MIB
     autocommit = True
+    _force_publishes = False
+    """Whether `flush(force=True)` is a `sync`."""
+    _stored_metadata: Callable[[Mapping[str, Any]], dict[str, str]] = dict
 
+    acl = _OpeningArgument(lambda options: None)
+    if_generation_match = _OpeningArgument(_generation_wanted)
+    kms_key_name = _OpeningArgument(lambda options: options.fields.get("kmsKeyName"))
     content_type = _ObjectField(lambda fields: fields.get("contentType") or _DEFAULT_CONTENT_TYPE)
     metadata = _ObjectField(lambda fields: dict(fields.get("metadata", {})))
     fixed_key_metadata = _ObjectField(
@@ -137,7 +165,7 @@ class FsspecAttributes:
         if self.content_type != (opened.content_type or _DEFAULT_CONTENT_TYPE):
             amended = replace(amended, content_type=self.content_type)
         if "metadata" in given:
-            amended = replace(amended, metadata=dict(given["metadata"] or {}))
+            amended = replace(amended, metadata=self._stored_metadata(given["metadata"] or {}))
         if "fixed_key_metadata" in given:
             others = {it: v for it, v in opened.fields.items() if it not in _FIXED_KEYS.values()}
             amended = replace(amended, fields=others | fixed_fields(given["fixed_key_metadata"]))

@@ -6,7 +6,17 @@ from typing import Any
 from tffs.files.reader_lock import OneReaderAtATime
 from tffs.files.writable import WriteFile
 
-_FORWARDED = ("content_type", "metadata", "fixed_key_metadata", "fs", "blocksize", "autocommit")
+_FORWARDED = (
+    "acl",
+    "if_generation_match",
+    "kms_key_name",
+    "content_type",
+    "metadata",
+    "fixed_key_metadata",
+    "fs",
+    "blocksize",
+    "autocommit",
+)
 
 
 class TextReader(OneReaderAtATime, io.TextIOWrapper):

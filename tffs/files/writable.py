@@ -93,9 +93,12 @@ class WriteFile(io.BufferedIOBase, FsspecAttributes):
         """Hand an append's bytes over. Wrappers call this unasked, so it publishes no `w` file.
 
         Args:
-            force: Taken for fsspec's sake. A flush always does all that it can.
+            force: On a file of gcsfs's stand-in, `sync`. Elsewhere it changes nothing.
         """
-        self._shared.flush()
+        if force and self._force_publishes:
+            self.sync()
+        else:
+            self._shared.flush()
 
     def sync(self) -> None:
         """Publish what was written, and wait until it is durable.

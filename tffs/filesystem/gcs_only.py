@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import fsspec
 
@@ -25,6 +25,9 @@ from tffs.filesystem.stand_in.options import CONSISTENCIES, refuse_acls, tffs_op
 from tffs.filesystem.stand_in.positions import in_gcsfs_order
 from tffs.operations.contents import Slice
 from tffs.options import MIB
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
 
 _POSITIONAL_OPTIONS = ("project", "access", "token")
 # They tune what tffs settles in its own way, and change no result.
@@ -109,11 +112,8 @@ class GcsFileSystem(GcsfsChangeMethods):
         fields = fixed_fields(arguments.pop("fixed_key_metadata", None))
         if key := arguments.pop("kms_key_name", None):
             fields["kmsKeyName"] = key
-        if isinstance(given := arguments.get("metadata"), Mapping):  # GCS stores 1 as "1".
-            arguments["metadata"] = {
-                name: json.dumps(it) if isinstance(it, int | float) else it
-                for name, it in given.items()
-            }
+        if isinstance(given := arguments.get("metadata"), Mapping):
+            arguments["metadata"] = _with_numbers_as_text(given)
         return replace(super()._write_options(arguments), fields=fields)
 
     def _refuse(self, arguments: dict[str, Any], **always: bool) -> None:
@@ -156,13 +156,12 @@ class GcsFileSystem(GcsfsChangeMethods):
             file = _in_mode(InflatedFile(file if "b" in mode else file.detach()), mode, settings)
         vars(_binary(file)).update(
             fs=self,
-            acl=None,
             cache_type=self.default_cache_type or "adaptive",
             DEFAULT_BLOCK_SIZE=self.default_block_size,
             consistency=self.consistency,
             timeout=None,
-            kms_key_name=options.fields.get("kmsKeyName"),
-            if_generation_match=options.if_version and int(options.if_version),
+            _force_publishes=True,
+            _stored_metadata=_with_numbers_as_text,
         )
         return file
 
@@ -175,6 +174,14 @@ class GcsFileSystem(GcsfsChangeMethods):
     def base(self) -> str:
         """The root of the JSON API."""
         return self.url("bucket/key").partition("/download/")[0] + "/storage/v1/"
+
+    @property
+    def loop(self) -> "AbstractEventLoop":
+        """fsspec's event loop, on which `fsspec.asyn.sync` can run the coroutines."""
+        from fsspec.asyn import get_loop
+
+        loop: AbstractEventLoop = get_loop()
+        return loop
 
     @property
     def on_google(self) -> bool:
@@ -286,6 +293,13 @@ class GcsFileSystem(GcsfsChangeMethods):
 
 
 mirror(GcsFileSystem, "getxattr setxattrs make_bucket_requester_pays")
+
+
+def _with_numbers_as_text(metadata: Mapping[str, Any]) -> dict[str, str]:
+    """GCS stores 1 as "1"."""
+    return {
+        key: json.dumps(it) if isinstance(it, int | float) else it for key, it in metadata.items()
+    }
 
 
 def _binary(file: Any) -> Any:

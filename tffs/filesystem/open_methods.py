@@ -126,9 +126,12 @@ class OpenMethods(Base):
         **kwargs: Any,
     ) -> Any:
         """For fsspec's wrapping filesystems, which commit deferred files themselves."""
-        name = self._file(path, generation) if mode == "rb" else Name(self._target_file(path))
+        is_read = mode == "rb"
+        name = (
+            self._file(path, generation) if is_read else Name(self._target_file(path, generation))
+        )
         options = self._write_options(kwargs)
-        if mode == "rb" and kwargs.get("cache_type") == "none":
+        if is_read and kwargs.get("cache_type") == "none":
             file = self._backend(name.url).open_random_access(name.url, known=self._pin(name))
             return RangeFile(self, self._spelt(name), file, block_size)
         defer = None if autocommit else lambda file: None

@@ -36,6 +36,17 @@ class InflatedFile(DecompressedFile, FsspecAttributes):
         self.seek(position)
         return end
 
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        state = {"fs": self.fs} if "fs" in vars(self) else None
+        return _reopen, (self._file, self.tell()), state
+
+
+def _reopen(stored: Any, position: int) -> InflatedFile:
+    stored.seek(0)
+    file = InflatedFile(stored)
+    file.seek(position)
+    return file
+
 
 def inflated_pieces(storage: Storage, source: Stat) -> Iterator[bytes]:
     with InflatedFile(open_reader(storage, source.url, 0, source)) as file:
