@@ -1,5 +1,6 @@
 """New content of any size for an object, in bounded memory."""
 
+import mmap
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -23,6 +24,7 @@ _SMALLEST_PART, _LARGEST_PART = MIB, 16 * MIB
 _RESERVATION_STEP = 256 * KIB
 _SMALLEST_KEPT = 64 * KIB
 _PARTS_A_CHUNK = 4
+_FRESH_PAGES = mmap.MAP_PRIVATE | getattr(mmap, "MAP_POPULATE", 0)
 
 
 class Uploads:
@@ -128,12 +130,21 @@ class Upload:
         if is_kept:
             pieces.append(piece)
         elif len(piece) >= _SMALLEST_KEPT:
-            pieces.append(bytes(piece))
+            pieces.append(self._copy_of(piece))
         elif pieces and isinstance(last := pieces[-1], bytearray):
             last += piece
         else:
             pieces.append(bytearray(piece))
         self._buffer.size += len(piece)
+
+    def _copy_of(self, piece: memoryview) -> bytes | memoryview:
+        """malloc is quicker, but with many open files it keeps twice their buffers after use."""
+        own = self._buffer.reserved + sum(self._in_flight.copy().values())
+        if self._budget.used <= 2 * own:
+            return bytes(piece)
+        copy = memoryview(mmap.mmap(-1, len(piece), _FRESH_PAGES))
+        copy[:] = piece
+        return copy
 
     def _reserve(self, size: int) -> bool:
         buffer = self._buffer
