@@ -1,6 +1,6 @@
 """The emulator's own speed and memory, each measured on a server in its own process.
 
-    python -m benchmarks.emulator [SCENARIO ...]
+python -m benchmarks.emulator [SCENARIO ...]
 """
 
 import argparse

@@ -49,4 +49,4 @@ class _Finder:
 
 
 def install() -> None:
-    sys.meta_path.append(_Finder())  # type: ignore[arg-type]
+    sys.meta_path.append(_Finder())

@@ -90,6 +90,6 @@ def address_of(view: memoryview) -> int:
     if not view.readonly:
         return ctypes.addressof(ctypes.c_char.from_buffer(view))
     _get_buffer(view, fields := _PyBuffer(), 0)
-    address: int = fields[0]
+    address = fields[0] or 0
     _release_buffer(fields)
     return address
