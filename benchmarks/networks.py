@@ -89,6 +89,7 @@ def _gil_seconds(environment: dict[str, str], scratch: Path) -> float:
             sampler.stdout.readline()
             load.communicate(b"\n")
             sampler.communicate()
+    assert load.returncode == sampler.returncode == 0
     stacks = (scratch / "samples").read_text().splitlines()
     return sum(int(line.rpartition(" ")[2]) for line in stacks) / _SAMPLES_A_SECOND
 

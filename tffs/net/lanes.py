@@ -104,13 +104,13 @@ class Lane:
 
     def moved(self, now: float, amount: int) -> None:
         self.total += amount
-        if rate := self.width.moved(now, amount, self.active, self._cpu_room(now)):
+        if rate := self.width.moved(now, amount, self.active, self._cpu_room):
             self._cpu_mark = now, time.process_time()
             self._rate, self._stream_rate = max(rate, self._rate * 0.8), rate / self.active
 
-    def _cpu_room(self, now: float) -> float:
+    def _cpu_room(self) -> float:
         since, used = self._cpu_mark
-        load = (time.process_time() - used) / max(now - since, 1e-3)
+        load = (time.process_time() - used) / max(time.monotonic() - since, 1e-3)
         return _CORES / load if load else math.inf
 
     def measured(self, size: int, seconds: float, moved_meanwhile: int) -> None:

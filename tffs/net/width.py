@@ -4,7 +4,7 @@ Neither the link's rate nor one stream's is known beforehand, so the width is fo
 round measures the total rate. A trial changes the width for one round, and is kept if it paid.
 """
 
-import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -69,10 +69,10 @@ class Width:
             self._conclude(now, self.streams // 2, _LATER_GROWTH)
             self.restart(now, 0)
 
-    def moved(self, now: float, amount: int, active: int, cpu_room: float = math.inf) -> float:
+    def moved(self, now: float, amount: int, active: int, cpu_room: Callable[[], float]) -> float:
         """Count progress. Returns the total rate if this ends a round, and otherwise 0.
 
-        `cpu_room` is how many times its present load the processor could carry.
+        `cpu_room` tells how many times its present load the processor could carry.
         """
         if active > self.streams:  # Those that a cut left over have to end first.
             self._began, self._moved = now, 0
@@ -84,9 +84,9 @@ class Width:
             return 0.0
         rate, before = self._moved / elapsed, self.streams
         if self._baseline and not self._had_room:
-            self._judge(now, self._baseline, rate, cpu_room)
+            self._judge(now, self._baseline, rate, cpu_room())
         elif now >= self._next_trial and not self._had_room:
-            self._try(now, rate, self._factor, cpu_room)
+            self._try(now, rate, self._factor, cpu_room())
         self.restart(now, max(self.streams - before, 0))
         return rate
 
