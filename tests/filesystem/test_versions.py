@@ -127,3 +127,17 @@ def test_a_hierarchical_bucket_has_real_folders(gcs, kind):
     assert (gcs.names("tree"), gcs.folders("tree")) == ([], ["f/", "f/empty/", "f/empty/inner/"])
     fs.rm("tree/f", recursive=True)
     assert gcs.folders("tree") == []
+
+
+def test_the_stand_in_renames_a_real_folder_as_gcsfs_does(gcs):
+    gcs.create_bucket("tree", hierarchicalNamespace={"enabled": True})
+    fs = GcsFileSystem(fast_lro_polling=False, parallel_upload=True, retry_initial=2)
+    fs.pipe({"tree/top/d/f": b"1", "tree/taken/g": b"2"})
+    fs.mv("tree/top/d", "tree/top/e/", poll_timeout=60)
+    fs.mv("tree/top/e/", "tree/top/e")
+    assert gcs.names("tree") == ["taken/g", "top/e/f"]
+    fs.mv("tree/top/e/", "tree")
+    with pytest.raises(FileExistsError, match="tree/taken"):
+        fs.mv("tree/e", "tree/taken", recursive=True)
+    assert gcs.names("tree") == ["e/f", "taken/g"]
+    assert not calls(gcs, "move", "rewrite", "delete")

@@ -34,6 +34,7 @@ _POSITIONAL_OPTIONS = ("project", "access", "token")
 _GCSFS_HINTS = (
     *("batchsize", "chunk_size", "concurrency", "finalize_on_close", "items_per_call"),
     *("max_prefetch_size", "timeout", "update_cache", "use_experimental_adaptive_prefetching"),
+    *("parallel_upload_segment_size", "poll_timeout"),
 )
 
 

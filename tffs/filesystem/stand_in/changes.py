@@ -14,7 +14,7 @@ from tffs.core import paths
 from tffs.core.backend import WriteOptions, find_stat, missing_bucket
 from tffs.core.paths import PathArgument
 from tffs.core.stat import PinnedStat, Stat
-from tffs.errors import InvalidArgumentError, NotFoundError
+from tffs.errors import AlreadyExistsError, InvalidArgumentError, NotFoundError
 from tffs.filesystem.base import Paths, each_path, is_many
 from tffs.filesystem.spellings import Generation, NoObjectError
 from tffs.filesystem.stand_in.inflated import download_inflated, inflated_pieces, is_deflated
@@ -179,8 +179,25 @@ class GcsfsChangeMethods(GcsfsListMethods):
         callback: Callback | None = None,
         **kwargs: Any,
     ) -> None:
-        """As under `tffs://`, but a folder stays where it is without `recursive=True`."""
+        """As under `tffs://`, but only a real folder moves without `recursive=True`."""
+        if maxdepth is None and (names := self._folder_rename(path1, path2)):
+            (path1, path2), recursive = names, True
         super().mv(path1, path2, recursive, maxdepth, callback, **kwargs)
+
+    def _folder_rename(self, source: Any, target: Any) -> tuple[str, str] | None:
+        """Within a hierarchical bucket, gcsfs gives a folder exactly the target's name."""
+        if is_many(source) or is_many(target):
+            return None
+        old, new = self._parse(source).url, self._target(target).url
+        (bucket, key), (other, new_key) = paths.split(old), paths.split(new)
+        if not key or bucket != other or has_magic(old) or self._is_flat(old):
+            return None
+        new = new if new_key else paths.join(new, paths.basename(old))
+        if not self.isdir(source):
+            return None
+        if new != old and self.isdir(new + "/"):
+            raise AlreadyExistsError(new, "a folder is renamed only to a new name")
+        return old + "/", new
 
     def get(self, rpath: Paths, lpath: Paths, *args: Any, **kwargs: Any) -> None:
         """As under `tffs://`, but in a folder, `key#123` keeps its generation in its name."""

@@ -9,7 +9,14 @@ from tffs.filesystem.base import check_choice
 
 # tffs always checks CRC32C and lists afresh, which meets whatever these ask for.
 CONSISTENCIES = (None, "none", "size", "md5", "crc32c")
-_HINTS = ("batch_size", "cache_timeout", "check_connection", "loop", "secure_serialize")
+_HINTS = (
+    *("batch_size", "cache_timeout", "check_connection", "loop", "secure_serialize"),
+    *("parallel_upload", "parallel_upload_segment_size", "parallel_upload_threshold"),
+    *("retry_initial", "retry_maximum", "retry_multiplier", "fast_lro_polling"),
+    # These tune gRPC streams to zonal buckets.
+    *("finalize_on_close", "rcu_rapid_write", "memmove_max_workers"),
+    *("mrd_pool_cache_size", "max_mrd_pool_cache_queue_size"),
+)
 _BUCKET_FIELDS = (
     *("autoclass", "billing", "cors", "customPlacementConfig", "defaultEventBasedHold"),
     *("encryption", "hierarchicalNamespace", "ipFilter", "labels", "lifecycle", "logging"),
