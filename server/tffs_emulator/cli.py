@@ -3,9 +3,11 @@
 import contextlib
 import json
 import logging
+import re
 import signal
 import time
 from collections.abc import Callable
+from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -51,6 +53,22 @@ class _InThisProcess(Emulator):
         return Server(startup, self._controls)
 
 
+class _GoCommand(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Name an unknown `-flag` whole. click reads it as a run of one-letter flags."""
+        known = {name for param in self.get_params(ctx) for name in param.opts}
+        given = [it.partition("=")[0] for it in args]
+        try:
+            return super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            unknown = (it for it in given if re.match(r"-[A-Za-z]", it) and it not in known)
+            if not error.option_name.startswith("--") and (name := next(unknown, None)):
+                raise click.NoSuchOption(
+                    name, possibilities=get_close_matches(name, known, 1), ctx=ctx
+                ) from None
+            raise
+
+
 def _flag(name: str, help: str, **settings: Any) -> Callable[[Callable[..., None]], Any]:
     """An option as Go reads it: with one dash or two, or from a FAKE_GCS_ variable."""
     identifier = name.replace("-", "_").replace(".", "_")
@@ -73,7 +91,8 @@ def _parse_fault(text: str) -> Fault:
 
 
 @click.command(
-    context_settings={"help_option_names": ["--help", "-help", "-h"], "show_default": True}
+    cls=_GoCommand,
+    context_settings={"help_option_names": ["--help", "-help", "-h"], "show_default": True},
 )
 @_flag("scheme", "Protocol to serve.", type=click.Choice(SCHEMES), default="https")
 @_flag("host", "Address to listen on.", default="127.0.0.1")

@@ -3,6 +3,8 @@ import subprocess
 
 import psutil
 import pytest
+from click.testing import CliRunner
+from tffs_emulator.cli import main
 
 from tests.emulator.client import BUCKETS, Client
 from tests.emulator.process import COMMAND, FREE_HTTP, running
@@ -97,3 +99,9 @@ def test_flags_that_have_no_effect_are_named_and_it_starts():
     with running(*FREE_HTTP, "-port-http", "1", "-event.bucket", "bucket") as (process, _):
         assert "port_http has no effect" in process.stderr.readline()
         assert "event settings have no effect" in process.stderr.readline()
+
+
+@pytest.mark.parametrize("flag", ["-event.topic", "-hots"])
+def test_an_unknown_flag_with_one_dash_is_named_whole(flag):
+    result = CliRunner().invoke(main, ["-scheme", "http", f"{flag}=x"])
+    assert result.exit_code == 2 and flag in result.output
