@@ -17,6 +17,7 @@ from tffs.core.stat import Stat
 from tffs.core.statuses import os_errors
 from tffs.errors import DataLossError, InvalidArgumentError, IsDirectoryError
 from tffs.files.attributes import FsspecAttributes
+from tffs.files.own_offset import with_own_offset
 from tffs.files.readahead import WIDEST_WINDOW, ReadAhead
 from tffs.options import KIB, MIB, Options
 from tffs.runtime.fork import PerProcess
@@ -57,7 +58,7 @@ class LocalFile(io.BufferedReader, FsspecAttributes):
 
     def __init__(self, path: str, position: int = 0) -> None:
         with os_errors(path):
-            raw = io.FileIO(path)
+            raw = with_own_offset(io.FileIO(path))
             # As the built-in does: a larger buffer makes each random read fetch more.
             super().__init__(raw, os.fstat(raw.fileno()).st_blksize or io.DEFAULT_BUFFER_SIZE)
         self.path = path
