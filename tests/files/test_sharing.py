@@ -1,7 +1,10 @@
 """Threads, signal handlers, Ctrl-C and forks meet one file, and each record is there once."""
 
 import gzip
+import itertools
+import os
 import random
+import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -90,6 +93,53 @@ def test_threads_read_each_line_once(root, fs, mode, compression):
     ):
         shares = list(pool.map(read, range(4)))
     assert sorted(line for share in shares for line in share) == sorted(lines)
+
+
+def numbered_lines(fs, url, mode, compression, count):
+    lines = [f"{number} é{'.' * (number % 90)}\n" for number in range(count)]
+    data = "".join(lines).encode()
+    fs.pipe_file(url, gzip.compress(data, 1) if compression else data)
+    return [line.encode() for line in lines] if "b" in mode else lines
+
+
+@pytest.mark.parametrize(("mode", "compression"), [("r", None), ("r", "gzip"), ("rb", "gzip")])
+def test_reading_goes_on_after_ctrl_c_with_whole_lines(root, fs, mode, compression):
+    lines = numbered_lines(fs, f"{root}/f", mode, compression, 10_000)
+    dice, found, interruptions = random.Random(0), [], 0
+    # pytest-timeout has SIGALRM.
+    before = signal.signal(signal.SIGPROF, signal.default_int_handler)
+    try:
+        while interruptions < 6:
+            with tffs.open(f"{root}/f", mode, compression=compression) as file:
+                found = [file.readline()]
+                try:
+                    signal.setitimer(signal.ITIMER_PROF, dice.uniform(0.0001, 0.002))
+                    found.extend(file)
+                    signal.setitimer(signal.ITIMER_PROF, 0)
+                except KeyboardInterrupt:
+                    interruptions += 1
+                rest = list(file)
+            # As with any call, Ctrl-C may come just after a line was returned.
+            assert found == lines[: len(found)]
+            assert rest in (lines[len(found) :], lines[len(found) + 1 :])
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        signal.signal(signal.SIGPROF, before)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize(("mode", "compression"), [("rb", None), ("r", None), ("r", "gzip")])
+def test_a_forked_reader_and_its_parent_each_keep_their_place(tmp_path, fs, mode, compression):
+    lines = numbered_lines(fs, f"{tmp_path}/f", mode, compression, 20_000)
+    with tffs.open(tmp_path / "f", mode, compression=compression) as file:
+        assert list(itertools.islice(file, 100)) == lines[:100]
+        if not (child := os.fork()):
+            try:
+                os._exit(list(file) != lines[100:])
+            finally:
+                os._exit(2)
+        assert os.waitpid(child, 0)[1] == 0
+        assert list(file) == lines[100:]
 
 
 @pytest.mark.parametrize(("mode", "compression"), [("a", ""), ("a", "gzip"), ("w", "")])

@@ -1,6 +1,7 @@
 """Compressed files, through fsspec's codecs."""
 
 import io
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -36,6 +37,36 @@ def _codec(name: str) -> Codec:
     return codec
 
 
+class _Decompressor(io.RawIOBase):
+    """A codec's file. BufferedReader would lose a Ctrl-C that landed in the codec's `closed`."""
+
+    def __init__(self, file: io.BufferedIOBase, compression: str) -> None:
+        self._stream = _codec(compression)(file, mode="r")
+        self.name, self.mode = getattr(file, "name", ""), "rb"
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        # One step at a time, so that all before a cut is delivered before the error.
+        return int(getattr(self._stream, "readinto1", self._stream.readinto)(buffer))
+
+    def readall(self) -> bytes:
+        return b"".join(iter(lambda: self._stream.read(MIB), b""))
+
+    def seekable(self) -> bool:
+        return bool(self._stream.seekable())
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        return int(self._stream.seek(offset, whence))
+
+    def tell(self) -> int:
+        return int(self._stream.tell())
+
+    def fileno(self) -> int:
+        return int(self._stream.fileno())
+
+
 class DecompressedFile(OneReaderAtATime, io.BufferedReader):
     """The binary file that `tffs.open` gives in mode `rb` with `compression`.
 
@@ -43,9 +74,61 @@ class DecompressedFile(OneReaderAtATime, io.BufferedReader):
     """
 
     def __init__(self, file: io.BufferedIOBase, compression: str) -> None:
-        self._file = file
-        io.BufferedReader.__init__(self, _codec(compression)(file, mode="r"))
-        self._share(io.BufferedReader)
+        self._file, self._compression = file, compression
+        self._position, self._is_astray = 0, False
+        OneReaderAtATime.__init__(self)
+        io.BufferedReader.__init__(self, _Decompressor(file, compression))
+
+    def _begin(self) -> None:
+        """A call that failed or was interrupted leaves the codec half changed, so start anew."""
+        was_astray, self._is_astray = self._is_astray, True
+        if was_astray and not self.closed:
+            self._file.seek(0)
+            io.BufferedReader.__init__(self, _Decompressor(self._file, self._compression))
+            left = self._position
+            while left and (skipped := io.BufferedReader.read(self, min(left, MIB))):
+                left -= len(skipped)
+
+    def _advance(self, method: Callable[[Any, Any], Any], argument: Any) -> Any:
+        with self._turn():
+            self._begin()
+            result = method(self, argument)
+            count = result if isinstance(result, int) else len(result)
+            self._position, self._is_astray = self._position + count, False
+            return result
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        return bytes(self._advance(io.BufferedReader.read, size))
+
+    def read1(self, size: int = -1, /) -> bytes:
+        return bytes(self._advance(io.BufferedReader.read1, size))
+
+    def readline(self, size: int | None = -1, /) -> bytes:
+        return bytes(self._advance(io.BufferedReader.readline, size))
+
+    def readinto(self, buffer: Any, /) -> int:
+        return int(self._advance(io.BufferedReader.readinto, buffer))
+
+    def readinto1(self, buffer: Any, /) -> int:
+        return int(self._advance(io.BufferedReader.readinto1, buffer))
+
+    def peek(self, size: int = 0, /) -> bytes:
+        with self._turn():
+            self._begin()
+            data = super().peek(size)
+            self._is_astray = False
+            return data
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
+        with self._turn():
+            self._begin()
+            self._position, self._is_astray = super().seek(offset, whence), False
+            return self._position
+
+    def tell(self) -> int:
+        if self.closed:
+            raise ValueError("I/O operation on closed file")
+        return self._position
 
     def close(self) -> None:
         with self._file:

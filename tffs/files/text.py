@@ -1,10 +1,23 @@
 """Text files that keep the guarantees of the binary file under them."""
 
+import codecs
 import io
+import os
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from tffs.files.reader_lock import OneReaderAtATime
 from tffs.files.writable import WriteFile
+from tffs.options import KIB
+
+_Text = io.TextIOWrapper
+_BATCH = 16 * KIB
+"""Characters that are read ahead, and that may pass before the place is noted anew."""
+_SHORTEST_RUN = 32
+"""Lines that must be read in a row before any are read ahead."""
+# Some other codecs cannot always say where they are.
+_TELLING_CODECS = ("utf-8", "utf-8-sig", "ascii", "iso8859-1", "cp1252", "utf-16")
 
 _FORWARDED = (
     "acl",
@@ -31,10 +44,120 @@ class TextReader(OneReaderAtATime, io.TextIOWrapper):
         ```
     """
 
+    # A lock for each line would cost more than the line. So a run of lines is read into `_ahead`,
+    # from which a thread takes one in a single step. The caller's place is `_origin` plus
+    # `_passed` characters plus those taken from `_ahead`. The built-in stands `_reached`
+    # characters after `_origin`, and is put back if that differs or a call was interrupted.
+    __slots__ = ("_ahead",)
+
     def __init__(self, file: Any, encoding: str, errors: str | None, newline: str | None) -> None:
-        io.TextIOWrapper.__init__(self, file, encoding, errors, newline)
-        self._arguments = (file, encoding, errors, newline)
-        self._share(io.TextIOWrapper)
+        _Text.__init__(self, file, encoding, errors, newline)
+        OneReaderAtATime.__init__(self)
+        self._arguments, self._newline = (file, encoding, errors, newline), newline
+        self._keeps_place = self.seekable() and codecs.lookup(encoding).name in _TELLING_CODECS
+        self._may_batch, self._run = True, 0
+        self._anchor(None)
+
+    def _anchor(self, origin: int | None) -> None:
+        self._ahead, self._origin, self._passed, self._reached = io.StringIO(), origin, 0, 0
+
+    def __next__(self) -> str:  # type: ignore[override]
+        if line := self._ahead.readline() or self._next_line():
+            return line
+        raise StopIteration
+
+    def readline(self, size: int = -1, /) -> str:  # type: ignore[override]
+        if size == -1:
+            return self._ahead.readline() or self._next_line()
+        with self._turn():
+            self._run = 0
+            return self._advance(_Text.readline, size)
+
+    def read(self, size: int | None = -1, /) -> str:
+        with self._turn():
+            self._run = 0
+            return self._advance(_Text.read, size)
+
+    def _next_line(self) -> str:
+        with self._turn():
+            if line := self._ahead.readline():  # Another thread was here first.
+                return line
+            self._run += 1
+            is_run = self._run > _SHORTEST_RUN and self._may_batch and self._keeps_place
+            # StringIO would translate the other kinds of line end.
+            if is_run and self._newline in (None, "", "\n") and (line := self._read_ahead()):
+                return line
+            return self._advance(_Text.readline, -1)
+
+    def _read_ahead(self) -> str:
+        self._begin()
+        try:
+            text = _Text.read(self, _BATCH) + _Text.readline(self)
+        except (UnicodeError, EOFError):
+            self._may_batch = False  # The lines before the fault come first.
+            return ""
+        ahead = io.StringIO(text, "" if self._newline == "" else "\n")
+        line = ahead.readline()
+        self._ahead, self._reached = ahead, self._passed + len(text)
+        return line
+
+    def _advance(self, method: Callable[[Any, Any], str], size: int | None) -> str:
+        if not self._keeps_place:
+            return method(self, size)
+        self._begin()
+        try:
+            text = method(self, size)
+        except UnicodeError:
+            self._keeps_place = False  # The built-in goes on after the bad bytes.
+            raise
+        self._passed = self._reached = self._passed + len(text)
+        return text
+
+    def _begin(self) -> None:
+        self._put_back()
+        if self._origin is None or self._passed > _BATCH:
+            self._anchor(_Text.tell(self))
+        self._reached = -1
+
+    def _put_back(self) -> None:
+        if taken := self._ahead.truncate():  # Now no thread can take another line.
+            self._ahead, self._passed = io.StringIO(), self._passed + taken
+        if self._keeps_place and self._origin is not None and self._reached != self._passed:
+            # Going back is slow in a compressed file, so it must not become a habit.
+            self._may_batch, self._reached = self._may_batch and self._reached < 0, -1
+            _Text.seek(self, self._origin)
+            if self._passed:
+                _Text.read(self, self._passed)
+            self._reached = self._passed
+
+    def tell(self) -> int:
+        with self._turn():
+            self._run = 0
+            self._put_back()
+            return _Text.tell(self)
+
+    def seek(self, cookie: int, whence: int = os.SEEK_SET, /) -> int:
+        if (cookie, whence) == (0, os.SEEK_CUR):
+            return self.tell()
+        with self._turn():
+            self._ahead.truncate()
+            self._run, self._reached = 0, -1
+            position = _Text.seek(self, cookie, whence)
+            self._anchor(None)
+            return position
+
+    def reconfigure(self, **options: Any) -> None:
+        with self._turn():
+            self._put_back()
+            _Text.reconfigure(self, **options)
+            self._newline = options.get("newline", self._newline)
+            self._keeps_place &= codecs.lookup(self.encoding).name in _TELLING_CODECS
+
+    def close(self) -> None:
+        with suppress(AttributeError), self._lock:  # It has none if `__init__` failed.
+            self._ahead.truncate()
+            self._keeps_place = False
+        _Text.close(self)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return _reopen, (self._arguments, self.tell())
