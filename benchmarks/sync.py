@@ -39,6 +39,8 @@ CONTENDERS = {"tffs": tffs_command, "rclone": rclone_command}
 
 def _seconds(command: list[str], server: str) -> float:
     os.sync()  # Or this run would pay for the writes of the one before.
+    # On a virtual machine, first-touch page faults can outweigh the work itself.
+    subprocess.run([sys.executable, "-c", "bytearray(b'x') * (3 << 30)"], check=True)
     began = time.perf_counter()
     environment = os.environ | client_environment(server)
     subprocess.run(command, env=environment, stdout=subprocess.DEVNULL, check=True)
