@@ -1,6 +1,7 @@
 """The kinds of bucket that companies have, and callers with few permissions."""
 
 import json
+import threading
 import urllib.request
 
 import fsspec
@@ -301,6 +302,21 @@ def test_a_folder_moves_in_one_rename_whatever_it_holds(gcs, fs, fault, quirks):
     assert gcs.names("hierarchical") == [f"deep/new/{name}" for name in names]
     assert "deep/new/empty/" in gcs.folders("hierarchical") and not fs.exists("hierarchical/old")
     assert len(gcs.requests) < 40 and not calls(gcs, "move", "rewrite", "delete")
+
+
+def test_a_caller_who_may_not_delete_strands_one_temporary_however_often_it_appends(gcs, fs):
+    gcs.put("bucket", "log", b"old")
+    gcs.denied = ["storage.objects.delete"]
+    for _ in range(3):
+        with pytest.raises(PermissionError, match=r"storage\.objects\.delete"):
+            append(fs, "bucket/log", b"lost")
+        for thread in threading.enumerate():
+            if thread.name == "tffs-cleanup":
+                thread.join()
+    assert len(gcs.names("bucket")) == 2
+    gcs.denied = []
+    append(fs, "bucket/log", b"new")
+    assert (gcs.names("bucket"), gcs.get("bucket", "log")) == (["log"], b"oldnew")
 
 
 def test_without_folder_permissions_a_folder_moves_file_by_file(gcs, fs):

@@ -259,7 +259,10 @@ class Mutations:
 
     @shielded
     def discard(
-        self, temporaries: Mapping[str, str | None], first: Callable[[], object] | None = None
+        self,
+        temporaries: Mapping[str, str | None],
+        first: Callable[[], object] | None = None,
+        on_denial: Callable[[str, str], object] = lambda url, version: None,
     ) -> None:
         """Try to delete temporaries, holding the caller up briefly. `tffs gc` gets the rest.
 
@@ -268,10 +271,15 @@ class Mutations:
 
         def delete(url: str) -> None:
             with suppress(errors.StatusError):
-                if version := temporaries[url]:
+                if not (version := temporaries[url]):
+                    found = self.api.retry.run(lambda: self.api.stat_once(url), _CLEANUP_SECONDS)
+                    if not found:
+                        return
+                    version = found.version
+                try:
                     self.delete(url, version, _CLEANUP_SECONDS)
-                elif found := self.api.retry.run(lambda: self.api.stat_once(url), _CLEANUP_SECONDS):
-                    self.delete(url, found.version, _CLEANUP_SECONDS)
+                except errors.PermissionDeniedError:
+                    on_denial(url, version)
 
         def clean_up() -> None:
             with suppress(errors.StatusError, Transient):

@@ -309,6 +309,7 @@ class Appender:
             return staged
         self._unstage()
         self._parts = Parts(self._mutations, self._url, resource)
+        self._parts.require_deletable()
         if addition.size <= LARGEST_SINGLE_REQUEST:
             staged = self._parts.upload(list(addition.pieces()))  # Outside the shared pools.
         else:

@@ -30,6 +30,8 @@ _REFUSALS = (
 _leftovers: dict[tuple[str, str], tuple[str, str]] = {}
 _locking: set[tuple[str, str]] = set()
 """Where that temporary was locked from birth, so any other would be."""
+_stranded: dict[tuple[str, str], tuple[str, str]] = {}
+"""By endpoint and folder, one that a failed write left because the caller may not delete there."""
 _trials = Turns()
 
 
@@ -43,6 +45,7 @@ class Parts:
     def __init__(self, mutations: Mutations, url: str, resource: Resource) -> None:
         self._mutations, self._url, self._resource = mutations, url, resource
         self._place = mutations.api.endpoint, paths.split(url)[0]
+        self._folder = mutations.api.endpoint, paths.parent(url)
         self._placement = placement(resource)
         self._live: dict[str, str | None] = {}
         """Their generations, as far as known."""
@@ -72,6 +75,13 @@ class Parts:
         _leftovers.pop(self._place, None)
         _locking.discard(self._place)
         return False
+
+    def require_deletable(self) -> None:
+        """For a write that makes no trial, and would otherwise strand a temporary each time."""
+        if (stranded := _stranded.get(self._folder)) and not self._can_delete(*stranded):
+            cause = "this write needs the permission storage.objects.delete, which the caller lacks"
+            raise errors.PermissionDeniedError(self._url, cause)
+        _stranded.pop(self._folder, None)
 
     def upload(self, body: Body) -> Stat:
         if self._place in _locking and self._has_leftover():
@@ -164,5 +174,9 @@ class Parts:
 
     def discard(self) -> None:
         live, self._live = self._live, {}
+
+        def remember(name: str, version: str) -> None:
+            _stranded[self._folder] = name, version
+
         if live:
-            self._mutations.discard(live)
+            self._mutations.discard(live, on_denial=remember)
