@@ -74,6 +74,9 @@ def test_versions_are_listed_read_copied_and_deleted(gcs):
     assert run("cat", "-r", "1-", old).stdout == run("tail", "-c2", old).stdout == "ld"
     assert json.loads(run("stat", "--json", old).stdout)["size"] == 3
     assert "copy it" in run("mv", old, "gs://kept/b", status=1).stderr
+    assert "cannot be written" in run("cp", new, old, status=1).stderr
+    assert run("ls", "-a", "gs://kept/*/a").stdout.split() == [old, new]
+    assert run("ls", "-a", "-r", "gs://kept/d*").stdout.split() == [old, new]
     run("cp", old, "gs://kept/d/a")
     assert gcs.get("kept", "d/a") == b"old"
     run("rm", old, new)
@@ -88,6 +91,17 @@ def test_a_name_that_looks_like_a_version_is_still_a_name(root, fs):
     run("rm", f"{root}/a#1")
     run("rm", f"{root}/a#1", status=1)
     assert fs.cat_file(f"{root}/a") == b"other"
+
+
+def test_a_pattern_restores_what_it_matches(gcs):
+    gcs.create_bucket("soft", softDeletePolicy={"retentionDurationSeconds": "604800"})
+    for name in ("d/a.txt", "d/sub/b.txt", "d/c.bin", "d/e[1]", "d/e1"):
+        gcs.put("soft", name, b"x")
+    run("rm", "-r", "gs://soft/d")
+    assert "**/*.tmp" in run("restore", "gs://soft/**.txt", status=1).stderr
+    assert "nothing matches" in run("restore", "gs://soft/*.txt", status=1).stderr
+    run("restore", "gs://soft/**/*.txt", "gs://soft/d/e[1]")
+    assert gcs.names("soft") == ["d/a.txt", "d/e[1]", "d/sub/b.txt"]
 
 
 def test_a_soft_deleted_file_is_restored(gcs):

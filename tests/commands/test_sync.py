@@ -129,6 +129,10 @@ def test_a_source_that_is_missing_or_overlaps_deletes_nothing(root, fs):
     assert contents(fs, root) == files
 
 
+def test_a_dash_is_no_folder(gcs):
+    assert "./-" in run("rsync", "gs://bucket", "-", status=2).stderr
+
+
 def test_a_missing_bucket_is_named(gcs, tmp_path):
     for ends in (["gs://absent/d", tmp_path], [tmp_path, "gs://absent/d"]):
         assert "'absent' does not exist" in run("rsync", *ends, status=1).stderr

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -13,8 +14,8 @@ from tffs.cli.output import json_option, print_json
 from tffs.cli.transfers import rows, terminal_progress, tracking
 from tffs.core import paths
 from tffs.core.backend import ABSENT, WriteOptions, is_known_folder
-from tffs.core.stat import Stat
-from tffs.errors import AlreadyExistsError, IsDirectoryError
+from tffs.core.stat import PinnedStat, Stat
+from tffs.errors import AlreadyExistsError, InvalidArgumentError, IsDirectoryError
 from tffs.operations import file_copy, patterns, tree_copy
 from tffs.operations.copy_plans import Step, plan, through_links, without
 from tffs.operations.operands import Operand
@@ -40,6 +41,14 @@ def _source(storage: Storage, text: str) -> Operand:
     return replace(named, keeps_name=True)
 
 
+def _target(storage: Storage, text: str) -> Operand:
+    """A new file named for a version would hide that version from every command."""
+    with suppress(FileNotFoundError, PermissionError):
+        if isinstance(operand(storage, text).known, PinnedStat):
+            raise InvalidArgumentError(text, "a version cannot be written; name the file alone")
+    return Operand(paths.resolve_own(text), paths.names_folder(text))
+
+
 def _plan(
     storage: Storage, sources: Sequence[str], target: str, recursive: bool, for_move: bool = False
 ) -> list[Step]:
@@ -52,7 +61,7 @@ def _plan(
     return plan(
         storage,
         operands[0] if len(operands) == 1 else operands,
-        Operand(paths.resolve_own(target), paths.names_folder(target)),
+        _target(storage, target),
         recursive=recursive,
         for_move=for_move,
     )
@@ -79,7 +88,7 @@ def _carry_out(
 
 
 def _copy_input(storage: Storage, target: str, no_clobber: bool) -> Step:
-    url = paths.resolve_own(target)
+    url = _target(storage, target).url
     backend = storage.backend(url)
     if paths.names_folder(target) or backend.is_bucket(url) or is_known_folder(backend, url):
         raise IsDirectoryError(url, "standard input has no name, so name a file in this folder")

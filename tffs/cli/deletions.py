@@ -9,7 +9,7 @@ from tffs.cli.listings import summary
 from tffs.cli.output import json_option, print_json, printable
 from tffs.core import paths
 from tffs.core.stat import Stat
-from tffs.operations import delete
+from tffs.operations import delete, patterns
 from tffs.storage import get_storage
 
 
@@ -34,12 +34,17 @@ def _report(entries: Iterable[Stat]) -> None:
 @click.argument("urls", nargs=-1, required=True)
 @click.option("--allow-overwrite", is_flag=True, help="Replace a live file of that name.")
 def restore(urls: tuple[str, ...], allow_overwrite: bool) -> None:
-    """Bring back soft-deleted files: the version deleted last, or URL#GENERATION."""
+    """Bring back soft-deleted files or patterns: the version deleted last, or URL#GENERATION."""
     storage = get_storage()
     for url in [paths.resolve_file(url) for url in urls]:
         name, version = split_version(storage, url)
-        restored = storage.backend(url).restore(name, version, overwrite=allow_overwrite)
-        click.echo(printable(f"{restored.url}#{restored.version}"))
+        names = [name]
+        if patterns.has_magic(name) and not version:
+            found = patterns.versions(storage, name, recursive=False, soft_deleted=True)
+            names = sorted({entry.url for entry in found if not entry.is_dir}) or names
+        for name in names:
+            restored = storage.backend(url).restore(name, version, overwrite=allow_overwrite)
+            click.echo(printable(f"{restored.url}#{restored.version}"))
 
 
 @click.command()

@@ -9,7 +9,6 @@ from tffs.cli.output import json_option, print_json, printable, timestamp
 from tffs.core import paths
 from tffs.core.sizes import readable_size
 from tffs.core.stat import PinnedStat, Stat
-from tffs.errors import NotFoundError
 from tffs.operations import patterns, search
 from tffs.storage import Storage, get_storage
 
@@ -44,11 +43,9 @@ def _live(storage: Storage, text: str, recursive: bool) -> list[Stat]:
 
 def _versions(storage: Storage, text: str, recursive: bool, soft_deleted: bool) -> list[Stat]:
     url = paths.resolve_own(text)
-    found = search.find_versions(storage, url, recursive, soft_deleted)
+    found = patterns.versions(storage, url, recursive=recursive, soft_deleted=soft_deleted)
     if paths.names_folder(text):
         found = [entry for entry in found if entry.url != url]
-    if not found and patterns.has_magic(url):
-        raise NotFoundError(url, "versions are listed for a file or a folder, not for a pattern")
     return found
 
 

@@ -54,6 +54,8 @@ def rsync(
     as_json: bool,
 ) -> None:
     """Copy what is in SOURCE to TARGET, except files whose size and CRC32C match already."""
+    if "-" in (source, target):
+        raise click.UsageError("only cp takes - for a stream; a folder of that name is ./-")
     storage = get_storage()
     rules = sync.Rules(
         recursive=recursive,

@@ -8,7 +8,7 @@ from tffs.core.backend import find_stat
 from tffs.core.stat import Stat
 from tffs.errors import InvalidArgumentError, NotDirectoryError, NotFoundError
 from tffs.operations import search
-from tffs.operations.operands import Operand, as_operand
+from tffs.operations.operands import Operand, as_operand, passing_over_missing
 from tffs.runtime.workers import run_each
 from tffs.storage import Storage
 
@@ -19,19 +19,47 @@ def has_magic(url: str) -> bool:
     return bool(_MAGIC.search(url))
 
 
+def _split(pattern: str) -> tuple[str, str]:
+    """The folder above the first wildcard, and the rest, which must be a valid glob."""
+    from fsspec.utils import glob_translate
+
+    cut = _MAGIC.split(pattern, 1)[0].rindex("/")
+    try:
+        glob_translate(pattern[cut + 1 :])
+    except ValueError as error:
+        raise InvalidArgumentError(pattern, f"{error}, as in **/*.tmp") from None
+    return pattern[:cut] or "/", pattern[cut + 1 :]
+
+
+def versions(storage: Storage, url: str, *, recursive: bool, soft_deleted: bool) -> list[Stat]:
+    """The versions of a file, of those in a folder, or else of the files that a pattern matches."""
+    from fsspec.utils import glob_translate
+
+    with passing_over_missing(has_magic(url)):
+        found = search.find_versions(storage, url, recursive, soft_deleted)
+        if found or not has_magic(url):
+            return found
+    root, rest = _split(url)
+    matches, start = re.compile(glob_translate(rest), re.DOTALL).fullmatch, len(root) + 1
+
+    def is_wanted(file: Stat) -> bool:
+        names = {file.url, *(folders_above([file.url]) if recursive else ())}
+        return any(name[start:] and matches(name[start:]) for name in names)
+
+    below = search.find_versions(storage, root, True, soft_deleted)
+    if found := [it for it in below if not it.is_dir and is_wanted(it)]:
+        return found
+    raise NotFoundError(url, "nothing matches")
+
+
 def glob(storage: Storage, pattern: str, maxdepth: int | None = None) -> list[Stat]:
     from fsspec.utils import glob_translate
 
     search.check_depth(pattern, maxdepth)
-    if not (magic := _MAGIC.search(pattern)):
+    if not has_magic(pattern):
         literal = find_stat(storage.backend(pattern), pattern)
         return [literal] if literal else []
-    cut = pattern.rindex("/", 0, magic.start())
-    root, rest = pattern[:cut] or "/", pattern[cut + 1 :]
-    try:
-        glob_translate(rest)
-    except ValueError as error:
-        raise InvalidArgumentError(pattern, str(error)) from None
+    root, rest = _split(pattern)
     found = search.match_below(
         storage, root, rest, glob_translate, magic="*?[", deep=True, maxdepth=maxdepth
     )
