@@ -83,6 +83,51 @@ def test_without_a_template_classes_come_as_dicts_and_values(manager):
     assert_same(tffs.load(manager.url)["run.moments.mean"], np.ones(3, np.float16))
 
 
+@dataclass
+class Tracker:
+    size: int
+
+    def __post_init__(self):
+        self.average, self.on_change = np.zeros(self.size), [lambda: self]
+
+
+class History(list):
+    def __init__(self, window):
+        self.window = window
+
+
+class ItemsAsAttributes(dict):
+    def __init__(self, **items):
+        super().__init__(items)
+        self.__dict__ = self
+
+
+class ItemsByAttribute(dict):
+    __getattr__ = dict.__getitem__
+
+
+def test_attributes_beside_fields_and_items_are_state_too(manager):
+    def fresh(n):
+        return [Tracker(2), History(n), ItemsAsAttributes(rate=n), ItemsByAttribute(rate=n)]
+
+    state, template = fresh(1), fresh(0)
+    state[0].average += 5
+    state[0].added_later = "late"
+    state[1].append(0.5)
+    manager.save(1, state)
+    tracker, history, first, second = manager.load(like=template)
+    assert (tracker.average.tolist(), tracker.added_later) == ([5, 5], "late")
+    assert tracker.on_change is template[0].on_change
+    assert (history, history.window, first.rate, second.rate) == ([0.5], 1, 1, 1)
+    assert (template[0].average.sum(), template[1], template[2].rate) == (0, [], 0)
+    assert manager.load() == [{"size": 2}, [0.5], {"rate": 1}, {"rate": 1}]
+
+
+def test_keys_that_would_be_stored_alike_are_refused(manager):
+    with pytest.raises(errors.InvalidArgumentError, match="'by': an enum among its keys"):
+        manager.save(1, {"by": {Part.HEAD: 0.1, Level.LOW: 0.2}})
+
+
 @pytest.mark.parametrize(
     ("saved", "template", "cause"),
     [
@@ -92,6 +137,7 @@ def test_without_a_template_classes_come_as_dicts_and_values(manager):
         ({"x": 1, "y": 1}, {"x": 1}, r"'a\.b\.y': the step has it"),
         (Moments(1, 2), Namespace(count=1, mean=2, more=3), r"'a\.b\.more'"),
         ([np.ones(1)], [np.ones(1)] * 2, r"'a\.b': it was saved with 1 items"),
+        (deque([1, 2, 3]), deque([], 2), r"'a\.b': it was saved with 3 items"),
         (np.ones(3), 0, r"'a\.b': it was saved as a tensor"),
         ("text", 0, r"'a\.b': it was saved as a str"),
         ([1], {"x": 1}, r"'a\.b': it was saved as a list"),

@@ -6,6 +6,7 @@ import sys
 from argparse import Namespace
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Mapping, MutableMapping
+from functools import cached_property
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -41,8 +42,7 @@ def take_apart(value: Any) -> Container | None:
         kind = next((name for name, it in MAPPINGS.items() if isinstance(value, it)), "dict")
         return Container(kind, value, lambda new: _mapping_like(value, new))
     if kind := next((name for name, it in SEQUENCES.items() if isinstance(value, it)), ""):
-        limit = {"maxlen": value.maxlen} if kind == "deque" else {}
-        return Container(kind, dict(enumerate(value)), lambda new: cls(new.values(), **limit))
+        return Container(kind, dict(enumerate(value)), lambda new: _sequence_like(value, new))
     for kind, base in NAMESPACES.items():
         if isinstance(value, base):
             return Container(kind, vars(value), lambda new: _with_attributes(value, new))
@@ -55,6 +55,30 @@ def take_apart(value: Any) -> Container | None:
     return None
 
 
+def attributes_of(value: Any, container: Container) -> dict[str, Any]:
+    """What an instance holds beside its fields or items, as set by `__post_init__` or later."""
+    cls = type(value)
+    is_plain_dataclass = dataclasses.is_dataclass(cls) and not _pytree_node(value)
+    if not (cls.__dictoffset__ and (is_plain_dataclass or isinstance(value, dict | list | deque))):
+        return {}
+    return {
+        name: held
+        for name, held in vars(value).items()
+        if name not in container.children
+        and name != "_metadata"
+        and not isinstance(getattr(cls, name, None), cached_property)
+    }
+
+
+def _sequence_like(template: Any, children: dict[int, Any]) -> Any:
+    if not isinstance(template, list | deque):
+        return type(template)(children.values())
+    made = copy.copy(template)
+    made.clear()
+    made.extend(children.values())
+    return made
+
+
 def _mapping_like(template: Mapping[Any, Any], children: dict[Any, Any]) -> Any:
     cls: Any = type(template)
     if not isinstance(template, MutableMapping):
@@ -62,6 +86,8 @@ def _mapping_like(template: Mapping[Any, Any], children: dict[Any, Any]) -> Any:
     if isinstance(template, dict):
         made = copy.copy(template)  # It keeps a defaultdict's factory.
         made.clear()
+        if cls.__dictoffset__ and vars(template) is template:  # Its items are its attributes.
+            object.__setattr__(made, "__dict__", made)
     else:
         made = cls({})  # flax's State unwraps the States in it only when they are assigned.
     for key, child in children.items():

@@ -55,6 +55,13 @@ def stand_in(member: Enum) -> Any:
     return member.value if is_simple else member.name
 
 
+def key_stand_in(key: Any) -> Any:
+    """A mapping's key as a step has it."""
+    if isinstance(key, tuple):
+        return tuple(map(key_stand_in, key))
+    return stand_in(key) if isinstance(key, Enum) else key
+
+
 def decode(url: str, node: Any) -> Any:
     """NOT_PLAIN for any other kind of node. An enum's member comes as its stand-in."""
     match node:

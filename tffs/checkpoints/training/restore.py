@@ -18,7 +18,7 @@ from tffs.checkpoints.names import listed, quoted
 from tffs.checkpoints.training import containers, plain_values
 from tffs.checkpoints.training.containers import MAPPINGS, NAMESPACES, OBJECT, SEQUENCES, Container
 from tffs.checkpoints.training.plain_values import NOT_PLAIN
-from tffs.checkpoints.training.state_tree import Path, dotted, is_random_key
+from tffs.checkpoints.training.state_tree import Path, dotted, is_random_key, is_state
 from tffs.checkpoints.training.tensor_loader import Later, TensorLoader, is_tensor_template, misfit
 from tffs.errors import InvalidArgumentError, StatusError
 
@@ -64,6 +64,9 @@ def _merge(url: str, trees: list[str]) -> Any:
                         add(known[text], value, (*path, key))
                     else:
                         pairs.append([key, value])
+            case ["attributes", inner, pairs], ["attributes", other, more]:
+                add(inner, other, path)
+                add(["dict", pairs, None], ["dict", more, None], path)
             case _ if ours != theirs:
                 differing[dotted(path)] = None
 
@@ -97,6 +100,8 @@ class _Restorer:
         match node:
             case ["enum", name, _] | ["object", _, name] if needs_class:
                 raise self._mismatch(path, f"it was saved as a {name}, and like= has none")
+            case ["attributes", inner, _]:
+                return self.as_saved(inner, path, needs_class=needs_class)
             case [str(kind), str(name)] if kind in _TENSORS:
                 record = self._records[name]
                 if needs_class and len(record.pieces) > 1:
@@ -127,6 +132,8 @@ class _Restorer:
         kind = node[0] if isinstance(node, list) else None
         if template is None:
             return self.as_saved(node, path, needs_class=True)
+        if kind == "attributes":
+            return self._like_attributes(node, template, path)
         if is_tensor_template(template):
             return self._like_tensor(node, kind, template, path)
         if isinstance(template, Enum):
@@ -138,8 +145,27 @@ class _Restorer:
         if kind in _KEYED and container.kind in _KEYED:
             return self._like_keyed(node, container, path)
         if kind in SEQUENCES and container.kind in SEQUENCES:
+            if container.kind == "deque" and len(node[1]) > (template.maxlen or sys.maxsize):
+                cause = f"it was saved with {len(node[1])} items, and like= has room for fewer"
+                raise self._mismatch(path, cause)
             return self._like_sequence(node[1], container, path)
         raise self._unlike(node, template, path)
+
+    def _like_attributes(self, node: Any, template: Any, path: Path) -> Later:
+        inner = self.like(node[1], template, path)
+        if not type(template).__dictoffset__:  # A plain dict or list asks for the items alone.
+            return inner
+        laters = {}
+        for name, saved in node[2]:
+            held = vars(template).get(name)
+            if is_tensor_template(held) or is_state(held, (id(template),)):
+                laters[name] = self.like(saved, held, (*path, name))
+
+        def build() -> Any:
+            vars(made := inner()).update(_built(laters))
+            return made
+
+        return build
 
     def _like_tensor(self, node: Any, kind: str | None, template: Any, path: Path) -> Later:
         if kind == "jax.key" and is_random_key(template):
@@ -190,7 +216,7 @@ class _Restorer:
             # Such as the state of an optimizer that has not stepped yet.
             laters = {key: self.like(value, None, (*path, key)) for key, value in saved.items()}
         else:
-            wanted = {_stand_in(key): key for key in container.children}
+            wanted = {plain_values.key_stand_in(key): key for key in container.children}
             if missing := [key for key in wanted if key not in saved]:
                 raise self._mismatch((*path, missing[0]), "like= has it, and the step does not")
             if (extras := [key for key in saved if key not in wanted]) and not self.allows_extras:
@@ -258,13 +284,6 @@ def _family(value: Any) -> type:
     if isinstance(value, np.dtype | type):
         return np.dtype
     return next((it for it in (Number, PurePath) if isinstance(value, it)), type(value))
-
-
-def _stand_in(key: Any) -> Any:
-    """A template's key as the step has it."""
-    if isinstance(key, tuple):
-        return tuple(map(_stand_in, key))
-    return plain_values.stand_in(key) if isinstance(key, Enum) else key
 
 
 def _holds_tensors(values: Iterable[Any]) -> bool:

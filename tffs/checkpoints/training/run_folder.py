@@ -255,6 +255,8 @@ class RunFolder:
                 if step < saved and (step in pruned or step not in listing.manifests):
                     doomed |= names
             self._sweep_all(doomed, dead=pruned.values())
+        except errors.CancelledError:
+            raise  # By Ctrl-C, which needs no warning.
         except errors.StatusError as error:
             message = f"step {saved} is saved, but older ones could not be pruned: {error}"
             warnings.warn(message, RuntimeWarning, stacklevel=1)

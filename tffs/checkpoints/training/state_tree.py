@@ -33,6 +33,16 @@ def is_random_key(value: Any) -> bool:
     return bool(jax and is_jax and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key))
 
 
+def is_state(value: Any, owners: tuple[int, ...] = ()) -> bool:
+    """False for a logger, a function or a way back to an owner, and for whatever holds one."""
+    if framework_of(value) or plain_values.encode(value) is not plain_values.NOT_PLAIN:
+        return True
+    if id(value) in owners or not (container := containers.take_apart(value)):
+        return False
+    inside = (*container.children, *container.children.values())
+    return all(is_state(it, (*owners, id(value))) for it in inside)
+
+
 def sameness(tensor: Any) -> Hashable:
     """Equal for tied weights."""
     if not is_torch_tensor(tensor):
@@ -86,6 +96,15 @@ class FlatState:
                 "and devices, in dicts, lists, tuples, sets, dataclasses and JAX's pytrees"
             )
             raise self._refusal(path, f"it is a {type(value).__name__}; {advice}")
+        node = self._contents(value, container, path)
+        attributes = [
+            [name, self._encode(held, (*path, name))]
+            for name, held in containers.attributes_of(value, container).items()
+            if is_state(held, (id(value),))
+        ]
+        return ["attributes", node, attributes] if attributes else node
+
+    def _contents(self, value: Any, container: containers.Container, path: Path) -> Any:
         kind, children = container.kind, container.children.items()
         if kind in containers.SEQUENCES:
             items = [self._encode(child, (*path, at)) for at, child in children]
@@ -93,10 +112,12 @@ class FlatState:
         pairs = [
             [self._key(key, path), self._encode(child, (*path, key))] for key, child in children
         ]
+        if len(set(map(plain_values.key_stand_in, container.children))) < len(pairs):
+            raise self._refusal(path, "an enum among its keys has the same value as another key")
         if kind == containers.OBJECT:
             return [kind, pairs, type(value).__qualname__]
         # A module's state_dict keeps the versions of its layers in this attribute.
-        versions = getattr(value, "_metadata", None) if isinstance(value, dict) else None
+        versions = vars(value).get("_metadata") if kind == "OrderedDict" else None
         return [kind, pairs, self._encode(versions, (*path, "_metadata"))]
 
     def _key(self, key: Any, path: Path) -> Any:
