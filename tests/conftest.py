@@ -14,6 +14,9 @@ os.environ.update(
     STORAGE_EMULATOR_HOST="http://127.0.0.1:9",
 )
 
+# Hundreds of tests start an interpreter, and each would compile tffs and numpy anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
