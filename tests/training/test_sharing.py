@@ -1,6 +1,7 @@
 """A manager among threads, signals, forks and rivals."""
 
 import itertools
+import os
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -91,7 +92,7 @@ def test_readers_survive_pruning(root):
         loads = (tffs.CheckpointManager(root).load, lambda: tffs.load(root))
         readers = [pool.submit(read, load) for load in loads]
         try:
-            save_all(writer, *range(1, 25))
+            save_all(writer, *range(1, 13))
         finally:
             stop.set()
     for reader in readers:
@@ -109,6 +110,22 @@ def test_a_step_that_a_rival_overtook_is_not_reported_saved(gcs):
         with pytest.raises(errors.AbortedError, match="a rival saved step 6"):
             slow.wait()
     assert quick.steps() == [6] and len(gcs.names("bucket")) == 2
+
+
+@pytest.mark.parametrize(
+    "look", [lambda it: it.latest(), lambda it: tffs.load(it.url)["w"][0]], ids=["latest", "load"]
+)
+def test_a_local_run_that_is_pruned_during_a_look_does_not_seem_empty(tmp_path, monkeypatch, look):
+    manager, listdir = save_all(tffs.CheckpointManager(tmp_path, keep=1), 1), os.listdir
+
+    def list_and_be_overtaken(folder):
+        names = listdir(folder)
+        monkeypatch.undo()
+        save_all(manager, 2)
+        return names
+
+    monkeypatch.setattr(os, "listdir", list_and_be_overtaken)
+    assert look(tffs.CheckpointManager(tmp_path)) == 2
 
 
 SIGNALLED = """

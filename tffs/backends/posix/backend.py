@@ -27,6 +27,8 @@ from tffs.core.stat import Stat
 from tffs.core.statuses import os_errors
 from tffs.errors import AbortedError, InvalidArgumentError, IsDirectoryError, NotDirectoryError
 
+_MOST_READINGS = 10
+
 
 class PosixBackend(Backend):
     def local_path(self, url: str) -> str:
@@ -67,24 +69,38 @@ class PosixBackend(Backend):
         while folders:
             folder = folders.pop()
             try:
-                with os_errors(folder):
-                    found = os.listdir(folder)
+                for entry in self._entries(folder, prefix if folder == url else "", temporaries):
+                    yield entry
+                    if recursive and entry.is_dir and not entry.is_link:
+                        folders.append(entry.url)
             except FileNotFoundError:
                 if folder == url:
                     raise
-                continue
-            for name in found:
-                if folder == url and not name.startswith(prefix):
-                    continue
-                if not temporaries and paths.is_temporary("/" + name):
+
+    def _entries(self, folder: str, prefix: str, temporaries: bool) -> Iterator[Stat]:
+        """If a name goes meanwhile, its successor is looked for, as when a run is pruned."""
+        seen: set[str] = set()
+        with os_errors(folder):
+            names = os.listdir(folder)
+        for _ in range(_MOST_READINGS):
+            is_stale = False
+            for name in names:
+                is_hidden = not temporaries and paths.is_temporary("/" + name)
+                if is_hidden or not name.startswith(prefix) or name in seen:
                     continue
                 try:
                     entry = self.stat_entry(paths.join(folder, name))
-                except FileNotFoundError:  # Deleted since the folder was read.
+                except FileNotFoundError:
+                    is_stale = True
                     continue
+                seen.add(name)
                 yield entry
-                if recursive and entry.is_dir and not entry.is_link:
-                    folders.append(entry.url)
+            if not is_stale:
+                return
+            try:
+                names = os.listdir(folder)
+            except OSError:  # The folder went too.
+                return
 
     def open_random_access(
         self, url: str, *, head: int = 0, tail: int = 0, start: int = 0, known: Stat | None = None
