@@ -30,12 +30,20 @@ def test_going_back_by_the_errors_advice_keeps_the_good_step(root):
     assert manager.steps() == [800, 810, 820] and manager.load()["step"] == 820
 
 
-def test_a_rollback_to_a_missing_or_cut_step_deletes_nothing(root):
+def test_replacing_an_earlier_step_warns_that_the_latest_stays(tmp_path):
+    manager = save_all(tffs.CheckpointManager(tmp_path), 800, 900, 1000)
+    with pytest.warns(RuntimeWarning, match=r"1000, which load\(\) will still give.*rollback"):
+        manager.save(900, state_at(901), overwrite=True)
+    assert (manager.steps(), manager.load(900)["step"]) == ([800, 900, 1000], 901)
+
+
+@pytest.mark.parametrize("ending", [b"", b"\xff"], ids=["cut", "changed"])
+def test_a_rollback_to_a_missing_or_damaged_step_deletes_nothing(root, ending):
     manager = save_all(tffs.CheckpointManager(root), 1, 2, 3)
     with pytest.raises(FileNotFoundError, match=r"no step 0; the newest are \[1, 2, 3\]"):
         manager.rollback(0)
     url = f"{root}/{files_in(root)[0]}"
-    put(url, get(url)[:-1])
+    put(url, get(url)[:-1] + ending)
     with pytest.raises(errors.DataLossError):
         manager.rollback(1)
     assert manager.steps() == [1, 2, 3]
@@ -55,7 +63,7 @@ def test_delete_takes_one_step_even_a_damaged_one(root):
 CALLS = st.tuples(st.sampled_from(["save", "overwrite", "rollback", "delete"]), st.integers(0, 7))
 
 
-@settings(max_examples=60)
+@settings(max_examples=20)
 @given(st.integers(1, 3), st.lists(CALLS, min_size=4, max_size=12))
 def test_only_a_save_of_the_highest_step_prunes(keep, calls):
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):

@@ -137,7 +137,7 @@ def test_keys_that_would_be_stored_alike_are_refused(manager):
         ({"x": 1, "y": 1}, {"x": 1}, r"'a\.b\.y': the step has it"),
         (Moments(1, 2), Namespace(count=1, mean=2, more=3), r"'a\.b\.more'"),
         ([np.ones(1)], [np.ones(1)] * 2, r"'a\.b': it was saved with 1 items"),
-        (deque([1, 2, 3]), deque([], 2), r"'a\.b': it was saved with 3 items"),
+        (deque([1, 2, 3]), deque(maxlen=2), r"'a\.b': it was saved with 3 items"),
         (np.ones(3), 0, r"'a\.b': it was saved as a tensor"),
         ("text", 0, r"'a\.b': it was saved as a str"),
         ([1], {"x": 1}, r"'a\.b': it was saved as a list"),

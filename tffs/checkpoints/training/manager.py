@@ -354,6 +354,8 @@ class CheckpointManager(ForkAware):
     def rollback(self, step: int) -> None:
         """Delete every later step, so that the run continues from this one.
 
+        Without a group, the step is first read through and compared with its checksums.
+
         Args:
             step: The step that becomes the latest.
 
@@ -373,7 +375,10 @@ class CheckpointManager(ForkAware):
 
         def rollback(chosen: int) -> None:
             listing = self._folder.list()
-            self._open(chosen, "numpy", None).close()
+            with self._open(chosen, "numpy", None) as opened:
+                # Not with a group, whose other ranks could time out while one reads it all.
+                if listing.latest != chosen and not self._ranks:
+                    opened.verify()
             later = {it for it in (*listing.manifests, *listing.attempts) if it > chosen}
             self._folder.delete(listing, later)
 
@@ -482,8 +487,14 @@ class CheckpointManager(ForkAware):
         def write(attempt: str) -> list[StepFile]:
             name = f"{attempt}/{data_file(team.rank if self._ranks else None)}"
             url = paths.join(self.url, name)
-            folder.backend.ensure_parent(url)
-            header, size = write_file(folder.backend, url, supply, supply.tensors, metadata)
+            try:
+                folder.backend.ensure_parent(url)
+                header, size = write_file(folder.backend, url, supply, supply.tensors, metadata)
+            except errors.NotFoundError as error:
+                if not folder.backend.local_path(url):
+                    raise
+                cause = f"step {step} was not saved: a rival deleted its folder meanwhile"
+                raise errors.AbortedError(self.url, cause) from error
             return [StepFile(name, size, crc32c(header))]
 
         self._known_latest = None

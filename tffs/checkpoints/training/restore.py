@@ -162,7 +162,8 @@ class _Restorer:
                 laters[name] = self.like(saved, held, (*path, name))
 
         def build() -> Any:
-            vars(made := inner()).update(_built(laters))
+            made = inner()
+            made.__dict__.update(_built(laters))
             return made
 
         return build

@@ -156,13 +156,13 @@ class RunFolder:
             raise errors.AlreadyExistsError(
                 self.url, f"step {step} exists; pass overwrite=True to replace it. {way_back}"
             )
-        if latest is not None and step < latest and not exists:
+        if latest is not None and step < latest:
             below = f"step {step} is below the latest, {latest}"
             if not overwrite:
                 raise errors.FailedPreconditionError(self.url, f"{below}. {way_back}")
-            steps = sorted([*listing.manifests, step])
+            steps = sorted({*listing.manifests, step})
             scores = self._scores(listing, retention) | {step: metrics}
-            if lost := set(retention.surplus(steps, scores)) - {step}:
+            if not exists and (lost := set(retention.surplus(steps, scores)) - {step}):
                 raise errors.FailedPreconditionError(
                     self.url, f"{below}, and adding it would prune step {max(lost)}. {way_back}"
                 )
