@@ -90,7 +90,7 @@ class TextReader(OneReaderAtATime, io.TextIOWrapper):
             return self._advance(_Text.readline, -1)
 
     def _read_ahead(self) -> str:
-        self._begin()
+        self._begin(0)
         try:
             text = _Text.read(self, _BATCH) + _Text.readline(self)
         except (UnicodeError, EOFError):
@@ -104,7 +104,7 @@ class TextReader(OneReaderAtATime, io.TextIOWrapper):
     def _advance(self, method: Callable[[Any, Any], str], size: int | None) -> str:
         if not self._keeps_place:
             return method(self, size)
-        self._begin()
+        self._begin(_BATCH)
         try:
             text = method(self, size)
         except UnicodeError:
@@ -113,9 +113,9 @@ class TextReader(OneReaderAtATime, io.TextIOWrapper):
         self._passed = self._reached = self._passed + len(text)
         return text
 
-    def _begin(self) -> None:
+    def _begin(self, most_passed: int) -> None:
         self._put_back()
-        if self._origin is None or self._passed > _BATCH:
+        if self._origin is None or self._passed > most_passed:
             self._anchor(_Text.tell(self))
         self._reached = -1
 
