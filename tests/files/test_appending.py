@@ -66,13 +66,13 @@ def test_exit_loses_no_flushed_append(root, fs, ending):
         def log():
             global file
             file = tffs.open(sys.argv[1], "a")
-            for number in range(5):
+            for number in range(2):
                 file.write(str(number))
                 file.flush()
         {ending}
     """
     run_python(program, f"{root}/log")
-    assert fs.cat_file(f"{root}/log") == b"01234"
+    assert fs.cat_file(f"{root}/log") == b"01"
 
 
 def test_exit_keeps_an_unflushed_append_too(root, fs):

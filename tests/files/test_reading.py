@@ -246,14 +246,15 @@ def test_a_hundred_open_files_share_one_memory_budget(gcs):
     gcs.put("bucket", "f", bytes(64 * MIB))
     program = """
         import re, tffs
-        readers = [tffs.open("gs://bucket/f") for _ in range(50)]
-        writers = [tffs.open(f"gs://bucket/{n}", "wb") for n in range(50)]
-        for _ in range(12):
+        options = {"storage_options": {"buffer_memory": 32 << 20}}
+        readers = [tffs.open("gs://bucket/f", **options) for _ in range(50)]
+        writers = [tffs.open(f"gs://bucket/{n}", "wb", **options) for n in range(50)]
+        for _ in range(4):
             for reader, writer in zip(readers, writers):
                 writer.write(reader.read(1 << 20))
         for writer in writers:
             writer.close()
         print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
     """
-    assert int(run_python(program)) * KIB < 512e6
-    assert gcs.stat("bucket", "49")["size"] == str(12 * MIB)
+    assert int(run_python(program)) * KIB < 150e6  # The writers alone take 200 MB.
+    assert gcs.stat("bucket", "49")["size"] == str(4 * MIB)

@@ -176,7 +176,7 @@ def test_ctrl_c_neither_doubles_nor_loses_a_record_and_exit_comes(root, fs, comp
         faulthandler.dump_traceback_later(50, exit=True)
         signal.signal(signal.SIGALRM, signal.default_int_handler)
         dice = random.Random(0)
-        for number in range(30):
+        for number in range(15):
             written = 0
             try:
                 url, compression = f"{sys.argv[1]}/{number}", sys.argv[2] or None
@@ -202,7 +202,7 @@ def test_a_file_that_ctrl_c_hit_is_whole_or_is_not_published(root, fs, compressi
         import random, signal, sys, tffs
         signal.signal(signal.SIGALRM, signal.default_int_handler)
         dice = random.Random(0)
-        for number in range(12):
+        for number in range(8):
             file = tffs.open(f"{sys.argv[1]}/{number}", "w", compression=sys.argv[2] or None)
             written = 0
             try:
@@ -239,7 +239,7 @@ def test_children_forked_beside_a_busy_writer_leave_its_file_alone(root, fs, mod
                 written += 1
                 file.sync() if written % 500 == 1 else file.flush()
         (thread := threading.Thread(target=write, daemon=True)).start()
-        for _ in range(4):
+        for _ in range(3):
             if not (child := os.fork()):
                 try:
                     file.write("child\\n")

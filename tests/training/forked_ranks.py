@@ -1,10 +1,12 @@
 """Real gloo ranks, forked from one process so that torch is imported once.
 
-A test calls `drive`, which runs one of its module's functions in a fresh interpreter. That
+A test calls `drive`, which runs one of its module's functions in a process of its own. That
 function calls `launch`.
 """
 
+import importlib
 import itertools
+import multiprocessing
 import os
 import signal
 import sys
@@ -12,20 +14,37 @@ import tempfile
 import traceback
 from datetime import timedelta
 
-from tests.checkpoints.helpers import PROJECT
-from tests.support import run_python
+# DTensors and optimizers would import the compiler on every rank.
+_SLOW_TO_IMPORT = [
+    *("pytest", "torch._dynamo", "torch.distributed.fsdp"),
+    "torch.distributed.checkpoint.state_dict",
+]
 
 
 def drive(function, *arguments):
-    module, name = f"tests.training.{function.__module__.rpartition('.')[2]}", function.__name__
-    script = f"import sys, {module} as module; module.{name}(*sys.argv[1:])"
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    return run_python(script, *arguments, cwd=PROJECT, env=environment)
+    module = f"tests.training.{function.__module__.rpartition('.')[2]}"
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(_SLOW_TO_IMPORT)
+    call = module, function.__name__, [*map(str, arguments)]
+    (process := context.Process(target=_run, args=(dict(os.environ), *call))).start()
+    try:
+        process.join(200)
+    finally:
+        process.kill()
+    assert process.exitcode == 0
+
+
+def _run(environment, module, name, arguments):
+    import torch
+
+    os.environ.clear()
+    os.environ.update(environment, GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+    torch.set_num_threads(1)
+    getattr(importlib.import_module(module), name)(*arguments)
 
 
 def launch(size, job, *arguments, may_fail=False):
     """Each rank's exit status. With `may_fail`, a rank that raises is silent."""
-    import torch._dynamo  # noqa: F401  # DTensors and optimizers would import it on every rank.
     import torch.distributed as dist
 
     with tempfile.TemporaryDirectory() as meeting:

@@ -1,47 +1,16 @@
 """torch.distributed.checkpoint, with real gloo processes."""
 
-import json
 import pickle
 
 import pytest
 
 import tffs
 from tests.checkpoints import samples
-from tests.checkpoints.helpers import copy_tree, files_in, flip, get, put, python, remove
-
-pytestmark = [pytest.mark.heavy, pytest.mark.filterwarnings("ignore")]
-
-RANK = """
-import json, sys
-import torch, torch.distributed as dist, torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint._fsspec_filesystem import FsspecWriter
-from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
-from tests.training.test_distributed import whole_tensors
-from tffs.integrations.torch_distributed import TffsReader
+from tests.checkpoints.helpers import copy_tree, files_in, flip, get, put, remove
+from tests.training.forked_ranks import assert_equal, drive, launch, spread
 from tffs.storage import get_storage
 
-action, url, meeting, rank, size = sys.argv[1:]
-dist.init_process_group("gloo", f"file://{meeting}", rank=int(rank), world_size=int(size))
-mesh, whole = init_device_mesh("cpu", (int(size),)), whole_tensors()
-placements = {"columns": Shard(1), "norm": Replicate()}
-
-def spread(make):
-    return {
-        name: distribute_tensor(make(tensor), mesh, [placements.get(name, Shard(0))])
-        for name, tensor in whole.items()
-    }
-
-if action == "save":
-    dcp.save(spread(torch.clone) | {"epoch": 3}, storage_writer=FsspecWriter(url))
-else:
-    state = spread(torch.zeros_like) | {"epoch": 0}
-    dcp.load(state, storage_reader=TffsReader(url))
-    assert state.pop("epoch") == 3
-    assert all(torch.equal(state[name].full_tensor(), whole[name]) for name in whole)
-print(json.dumps(get_storage().stats()))
-dist.barrier()
-dist.destroy_process_group()
-"""
+pytestmark = [pytest.mark.heavy, pytest.mark.filterwarnings("ignore")]
 
 
 def whole_tensors():
@@ -55,31 +24,39 @@ def whole_tensors():
     }
 
 
-def run_ranks(action, url, tmp_path, size):
-    environment = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    ranks = [
-        python(RANK, action, url, tmp_path / action, rank, size, env=environment)
-        for rank in range(size)
-    ]
-    try:
-        outputs = [rank.communicate(timeout=200)[0] for rank in ranks]
-    finally:
-        for rank in ranks:
-            rank.kill()
-    assert [rank.returncode for rank in ranks] == [0] * size
-    return [json.loads(output.splitlines()[-1]) for output in outputs]
+def save_with_torchs_writer(rank):
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint._fsspec_filesystem import FsspecWriter
+
+    state = spread(whole_tensors()) | {"epoch": 3}
+    dcp.save(state, storage_writer=FsspecWriter("tffs://bucket/run"))
 
 
-def test_saved_on_two_ranks_and_loaded_on_three(gcs, tmp_path):
+def load_own_share(rank):
+    import torch.distributed.checkpoint as dcp
+
+    from tffs.integrations.torch_distributed import TffsReader
+
+    whole = whole_tensors()
+    state = spread({name: tensor * 0 for name, tensor in whole.items()}) | {"epoch": 0}
+    dcp.load(state, storage_reader=TffsReader("gs://bucket/run"))
+    assert state["epoch"] == 3
+    assert_equal(state, whole)
+    share = sum(tensor.nbytes for tensor in whole.values()) / 3
+    assert 0.95 * share < get_storage().stats()["bytes_read"] < 1.1 * share
+
+
+def save_and_load():
+    launch(2, save_with_torchs_writer)
+    launch(3, load_own_share)
+
+
+def test_saved_on_two_ranks_and_loaded_on_three(gcs):
     import torch
 
-    run_ranks("save", "tffs://bucket/run", tmp_path, 2)
+    drive(save_and_load)
     assert files_in("gs://bucket/run") == [".metadata", "__0_0.distcp", "__1_0.distcp"]
     whole = whole_tensors()
-    share = sum(tensor.nbytes for tensor in whole.values()) / 3
-    for counters in run_ranks("load", "gs://bucket/run", tmp_path, 3):
-        assert 0.95 * share < counters["bytes_read"] < 1.1 * share
-
     with tffs.open_checkpoint("gs://bucket/run", "torch") as checkpoint:
         assert list(checkpoint.skipped) == ["epoch"]
         assert torch.equal(checkpoint["columns"][3:9, 20:30], whole["columns"][3:9, 20:30])

@@ -80,9 +80,6 @@ def fsdp_job(rank, url, shape):
 
 
 def reshard(url):
-    import torch.distributed.checkpoint.state_dict
-    import torch.distributed.fsdp  # noqa: F401
-
     for shape in [(2,), (2, 2), (3,)]:
         launch(math.prod(shape), fsdp_job, url, shape)
 

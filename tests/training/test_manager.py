@@ -141,8 +141,11 @@ import tffs
 
 def die_at(count):
     events = itertools.count()
-    def hook(event, _):
-        if event in ("open", "request") or event.startswith("os.") and event != "os.kill":
+    def hook(event, details):
+        # A kill before a look at the disk leaves what a kill before the next change does.
+        writes = event == "open" and details[2] & (os.O_WRONLY | os.O_RDWR)
+        looks = event in ("os.kill", "os.scandir", "os.listdir", "os.getxattr", "os.listxattr")
+        if writes or event == "request" or event.startswith("os.") and not looks:
             if next(events) == count:
                 os.kill(os.getpid(), signal.SIGKILL)
     sys.addaudithook(hook)
