@@ -25,6 +25,13 @@ def test_a_small_file_takes_one_request_each_way(gcs, fs):
     assert [request.call for request in gcs.requests[before:]] == ["upload", "download"]
 
 
+def test_many_small_files_take_one_request_each_from_the_first(gcs, fs):
+    for number in range(40):
+        gcs.put("bucket", str(number), b"data")
+    assert set(fs.cat([f"bucket/{number}" for number in range(40)]).values()) == {b"data"}
+    assert len(gcs.requests) == 40
+
+
 @pytest.mark.parametrize("size", [4, 20 * MIB])
 def test_type_metadata_and_generation_can_be_set(gcs, fs, size):
     generation = gcs.put("bucket", "f", b"old")["generation"]

@@ -24,7 +24,20 @@ _BIO_FLAGS_SHOULD_RETRY = 0x08
 _SOCKET_READ_SIZE = 128 * 1024
 
 
+class _Session:
+    def __init__(self, openssl: Any, connection: int) -> None:
+        self._openssl, self.handle = openssl, openssl.SSL_get1_session(connection)
+
+    def __del__(self) -> None:
+        self._openssl.SSL_SESSION_free(self.handle)
+
+
 class FastContext:
+    """For one host."""
+
+    session: _Session | None = None
+    """The latest, which spares further connections the certificates."""
+
     def __init__(self, openssl: Any) -> None:
         self.openssl = openssl
         self.handle = handle = openssl.SSL_CTX_new(openssl.TLS_client_method())
@@ -56,6 +69,7 @@ class FastContext:
 class FastChannel:
     """TLS on a non-blocking socket, which stays the caller's to close."""
 
+    _SHUT_BOTH_WAYS = 3  # Here, since at exit the module's names may be gone before `__del__`.
     _chain = None
 
     def __init__(self, context: FastContext, sock: socket.socket, host: str) -> None:
@@ -75,6 +89,9 @@ class FastChannel:
         )
         if not is_named:
             raise _failure(openssl)
+        self._context: FastContext | None = context
+        if session := context.session:
+            openssl.SSL_set_session(handle, session.handle)
         records = openssl.BIO_new(openssl.BIO_f_ssl())
         self._chain = openssl.BIO_new(openssl.BIO_f_buffer())
         if not (records and self._chain):
@@ -96,6 +113,8 @@ class FastChannel:
         self._openssl.ERR_clear_error()
         count: int = self._openssl.BIO_read(self._chain, address_of(buffer), len(buffer))
         if count > 0:
+            if self._context:  # A session's ticket comes ahead of the first bytes.
+                self._context.session, self._context = _Session(self._openssl, self._ssl), None
             return count
         if self._openssl.BIO_test_flags(self._chain, _BIO_FLAGS_SHOULD_RETRY):
             raise ssl.SSLWantReadError
@@ -117,6 +136,8 @@ class FastChannel:
         raise _failure(self._openssl)
 
     def __del__(self) -> None:
+        if self._ssl:  # Else the session would count as broken.
+            self._openssl.SSL_set_shutdown(self._ssl, self._SHUT_BOTH_WAYS)
         self._openssl.BIO_free_all(self._chain)
         self._openssl.SSL_free(self._ssl)
 

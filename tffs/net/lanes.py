@@ -18,8 +18,8 @@ BYTES = Scale(first_width=32, per_round=MIB, crawl=128 * KIB)
 SMALLEST_PART = 512 * KIB
 _LARGEST_BLIND_PART, _LARGEST_PART = 4 * MIB, 32 * MIB
 _FIRST_REACH = 6 * MIB
-_SHORTEST_SPAN = 0.25
-_SHORTEST_PART = 0.12
+_SHORTEST_SPAN, _LONG_PART = 0.25, 0.5
+_SHORTEST_PART = 0.16
 """Seconds. Shorter parts cost more in requests than they save by ending together."""
 _GOLDEN_RATIO = 0.618
 
@@ -75,13 +75,13 @@ class Lane:
         """The bytes in flight that keep the link full."""
         return max(_FIRST_REACH, self._rate * self._span())
 
-    def part_size(self, left: float) -> int:
+    def part_size(self, left: float, seconds: float = 0.0) -> int:
         """Parts shrink as `left` does, so that all streams finish together."""
         share, fair_rate = left / self.width.streams, self._rate / self.width.streams
         if rate := max(self._stream_rate, fair_rate):
             # With less, so many streams would be waiting for a first byte that the link idles.
             least = min(fair_rate * max(2 * self.latency, _SHORTEST_PART), _LARGEST_BLIND_PART)
-            size = max(min(share, rate * self._span(), _LARGEST_PART), least)
+            size = max(min(share, rate * max(seconds, self._span()), _LARGEST_PART), least)
         else:
             # Unequal, or all streams would be waiting for their next first byte at once.
             self._stagger = (self._stagger + _GOLDEN_RATIO) % 1
@@ -89,7 +89,9 @@ class Lane:
         return max(math.ceil(size / SMALLEST_PART), 1) * SMALLEST_PART
 
     def next_part_size(self, *, in_order: bool) -> int:
-        return self.part_size(min(self.waiting, self.reach()) if in_order else self.waiting)
+        if in_order:
+            return self.part_size(min(self.waiting, self.reach()))
+        return self.part_size(self.waiting, _LONG_PART)
 
     def began(self, now: float, size: int) -> None:
         if not self.active:

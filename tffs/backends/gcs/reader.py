@@ -23,7 +23,7 @@ from tffs.runtime.random_access import Arrived, Probe, RandomAccessFile
 from tffs.runtime.workers import Batch, run_each
 
 _MOST_REPLACEMENTS = 3
-_MOST_KINDS = 256
+_MOST_KINDS, _MANY_PROBES = 256, 16
 _COMPARED_AT_ONCE = 16 * MIB
 
 _Kind = tuple[int | None, str]
@@ -91,6 +91,10 @@ class Downloads:
                     raise
                 found[index] = error
 
+        if len(probes) >= _MANY_PROBES:  # So many, each wanted whole, are most likely small.
+            for url, start, end in probes:
+                if start == 0 and (end or 0) > MIB:
+                    self._was_whole.setdefault(_kind(url, end), True)
         streams, indices = self.api.streams, range(len(probes))
         if len(probes) == 1:
             streams.call(partial(probe, 0))
