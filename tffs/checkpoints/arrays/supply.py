@@ -182,7 +182,36 @@ def _host_view(tensor: Outgoing, value: Any) -> Any:
         return np.asarray(value)
     if is_torch_tensor(value) and value.is_cpu and not (value.is_conj() or value.is_neg()):
         return from_torch(value, tensor.dtype)
+    if framework_of(value) == "jax" and len(value.devices()) > 1:
+        return _Sharded(value, tuple(map(range, value.shape)))
     return value
+
+
+class _Sharded:
+    """A box of a JAX array on several devices. JAX will not slice across an explicit mesh axis."""
+
+    def __init__(self, array: Any, box: tuple[range, ...], dropped: int = 0) -> None:
+        self._array, self._box, self._dropped = array, box, dropped
+        self.shape = tuple(map(len, box[dropped:]))
+
+    def __getitem__(self, rows: int | slice) -> "_Sharded":
+        box, axis = list(self._box), self._dropped
+        box[axis] = box[axis][rows if isinstance(rows, slice) else slice(rows, rows + 1)]
+        return _Sharded(self._array, tuple(box), axis + isinstance(rows, int))
+
+    def __array__(self, dtype: object = None, copy: object = None) -> np.ndarray:
+        result = np.empty(tuple(map(len, self._box)), self._array.dtype)
+        for shard in self._array.addressable_shards:
+            source, target = [], []
+            for wanted, index, size in zip(self._box, shard.index, self._array.shape, strict=True):
+                held = range(size)[index]
+                start, stop = max(wanted.start, held.start), min(wanted.stop, held.stop)
+                source.append(slice(start - held.start, stop - held.start))
+                target.append(slice(start - wanted.start, stop - wanted.start))
+            if shard.replica_id == 0 and all(it.start < it.stop for it in source):
+                data = np.asarray(shard.data) if _is_jax_on_one_cpu(shard.data) else shard.data
+                result[tuple(target)] = data[tuple(source)]
+        return result.reshape(self.shape)
 
 
 def _is_jax_on_one_cpu(value: Any) -> bool:
