@@ -82,7 +82,7 @@ def test_files_cross_backends(gcs, tmp_path):
     gfile.rename("gs://bucket/f", tmp_path / "g")
     assert (read(tmp_path / "g"), gcs.names("bucket")) == (b"data", [])
     with pytest.raises(errors.UnimplementedError):
-        gfile.exists("ram://f")
+        gfile.exists("elsewhere://f")
 
 
 # Each of these loses data in TensorFlow.
