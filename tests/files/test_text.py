@@ -1,4 +1,4 @@
-"""A text reader takes lines ahead of its caller, and must still behave as the built-in does."""
+"""Readers take lines ahead of their callers, and must still behave as the built-ins do."""
 
 import gzip
 import io
@@ -38,6 +38,15 @@ def test_any_mix_of_calls_reads_as_the_built_in_does(tmp_path, newline, encoding
                     case name:
                         assert getattr(ours, name)(3) == getattr(theirs, name)(3)
             assert ours.read() == theirs.read()
+
+
+def test_a_compressed_binary_file_takes_any_mix_of_calls_too(tmp_path):
+    (tmp_path / "f").write_bytes(gzip.compress(DATA))
+    dice, theirs = random.Random(0), io.BytesIO(DATA)
+    calls = [("readline",), ("__next__",), ("readline", 4), ("read", 25), ("tell",), ("seek", 0, 1)]
+    with tffs.open(tmp_path / "f", compression="gzip") as ours:
+        for name, *arguments in [*dice.choices(calls, k=3000), ("seek", 5), ("readlines",)]:
+            assert getattr(ours, name)(*arguments) == getattr(theirs, name)(*arguments)
 
 
 def test_in_a_run_of_lines_it_pickles_at_its_place_and_closes_for_good(tmp_path):

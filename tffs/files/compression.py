@@ -73,8 +73,12 @@ class DecompressedFile(OneReaderAtATime, io.BufferedReader):
     Threads may share it. It closes the file under it, which the codecs do not.
     """
 
+    __slots__ = ("_ahead",)
+
     def __init__(self, file: io.BufferedIOBase, compression: str) -> None:
         self._file, self._compression = file, compression
+        self._ahead = io.BytesIO()
+        """A copy of the buffer's whole lines, from which a thread takes one without the lock."""
         self._position, self._is_astray = 0, False
         OneReaderAtATime.__init__(self)
         io.BufferedReader.__init__(self, _Decompressor(file, compression))
@@ -82,7 +86,11 @@ class DecompressedFile(OneReaderAtATime, io.BufferedReader):
     def _begin(self) -> None:
         """A call that failed or was interrupted leaves the codec half changed, so start anew."""
         was_astray, self._is_astray = self._is_astray, True
-        if was_astray and not self.closed:
+        if taken := self._ahead.truncate():
+            self._ahead, self._position = io.BytesIO(), self._position + taken
+        if not was_astray:
+            io.BufferedReader.read(self, taken)
+        elif not self.closed:
             self._file.seek(0)
             io.BufferedReader.__init__(self, _Decompressor(self._file, self._compression))
             left = self._position
@@ -103,8 +111,25 @@ class DecompressedFile(OneReaderAtATime, io.BufferedReader):
     def read1(self, size: int = -1, /) -> bytes:
         return bytes(self._advance(io.BufferedReader.read1, size))
 
+    def __next__(self) -> bytes:
+        if line := self._ahead.readline() or self._next_line():
+            return line
+        raise StopIteration
+
     def readline(self, size: int | None = -1, /) -> bytes:
+        if size == -1:
+            return self._ahead.readline() or self._next_line()
         return bytes(self._advance(io.BufferedReader.readline, size))
+
+    def _next_line(self) -> bytes:
+        with self._turn():
+            self._begin()
+            buffered = super().peek()
+            ahead = io.BytesIO(buffered[: buffered.rfind(b"\n") + 1])
+            line = ahead.readline() or super().readline()
+            position = self._position + len(line) - ahead.tell()
+            self._ahead, self._position, self._is_astray = ahead, position, False
+            return line
 
     def readinto(self, buffer: Any, /) -> int:
         return int(self._advance(io.BufferedReader.readinto, buffer))
@@ -128,9 +153,10 @@ class DecompressedFile(OneReaderAtATime, io.BufferedReader):
     def tell(self) -> int:
         if self.closed:
             raise ValueError("I/O operation on closed file")
-        return self._position
+        return self._position + self._ahead.tell()
 
     def close(self) -> None:
+        self._ahead.truncate()
         with self._file:
             super().close()
 
