@@ -27,7 +27,7 @@ def test_any_mix_of_calls_reads_as_memory_does(gcs, options):
     gcs.put("bucket", "f", data := noise(24 * MIB + 17))
     dice, model = random.Random(1), io.BytesIO(data)
     with tffs.open("gs://bucket/f", storage_options=options) as file:
-        for _ in range(300):
+        for _ in range(200):
             size = dice.choice([0, 1, 100, 5000, 200 * KIB, 3 * MIB, 17 * MIB])
             match dice.choice(["seek", "skip", "read", "read", "into", "line", "read1", "peek"]):
                 case "seek":

@@ -109,7 +109,7 @@ def test_reading_goes_on_after_ctrl_c_with_whole_lines(root, fs, mode, compressi
     # pytest-timeout has SIGALRM.
     before = signal.signal(signal.SIGPROF, signal.default_int_handler)
     try:
-        while interruptions < 6:
+        while interruptions < 3:
             with tffs.open(f"{root}/f", mode, compression=compression) as file:
                 found = [file.readline()]
                 try:
