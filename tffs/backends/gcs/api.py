@@ -232,6 +232,7 @@ async def _complaint(reply: Reply, authorization: Mapping[str, str]) -> tuple[st
 
 
 def _failure(url: str, method: str, status: int, message: str, reason: str) -> Exception:
+    # GCS gives a checksum mismatch the status and reason of any bad request.
     if status == 400 and method != "GET" and _CHECKSUM_COMPLAINT.search(message):
         corrupted = errors.DataLossError(url, f"the upload was corrupted in transit: {message}")
         return Transient(corrupted, in_doubt=False)
