@@ -144,6 +144,7 @@ def test_a_save_outlasts_an_outage(tmp_path, seconds):
     with Emulator(filesystem_root=tmp_path) as before:
         before.create_bucket("bucket")
         fs = fsspec.filesystem("tffs", endpoint_url=before.url, token="anon")
+        assert fs.ls("bucket") == []  # An endpoint that has never answered is given up on soon.
         file = fs.open("bucket/f", "wb")
         file.write(BIG)
         after = Emulator(filesystem_root=tmp_path, port=int(before.url.rpartition(":")[2]))
