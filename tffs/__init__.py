@@ -1,6 +1,7 @@
 """Files and checkpoints on local disk and Google Cloud Storage."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 from tffs import errors, former_names
@@ -63,3 +64,8 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return sorted(__all__)
+
+
+# With numpy in, the rest takes 15 ms now. Later, beside a busy thread, it would take over 500.
+if "numpy" in sys.modules:
+    globals()["load"] = importlib.import_module(_HOMES["load"]).load

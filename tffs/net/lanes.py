@@ -12,7 +12,7 @@ from tffs.net.width import Scale, Width
 from tffs.options import KIB, MIB
 from tffs.runtime.workers import Batch
 
-REQUESTS = Scale(first_width=64, per_round=2, crawl=0.5)
+REQUESTS = Scale(first_width=128, per_round=2, crawl=0.5)
 BYTES = Scale(first_width=32, per_round=MIB, crawl=128 * KIB)
 
 SMALLEST_PART = 512 * KIB

@@ -16,9 +16,8 @@ from tffs.errors import (
     NotFoundError,
     PermissionDeniedError,
 )
-from tffs.operations.cached_reads import through_disk_cache
 from tffs.options import StorageOptions
-from tffs.runtime.signals import shielded
+from tffs.runtime.signals import imported, shielded
 from tffs.storage import get_storage
 
 _BUNDLE_COMPANION = re.compile(r"\.data-\d{5}-of-\d{5}$|\.meta$")
@@ -44,7 +43,10 @@ def open_index(
     if generation is not None:
         backend, resolved = module("generations").find(backend, resolved, generation, is_folder)
         is_folder = False
-    sources = Sources(through_disk_cache(storage, resolved, backend))
+    if storage.options.disk_cache_dir:  # Beside a busy thread, each module takes 20 ms to import.
+        cached_reads = imported("tffs.operations.cached_reads")
+        backend = cached_reads.through_disk_cache(storage, resolved, backend)
+    sources = Sources(backend)
     try:
         return find_index(sources, resolved, is_folder=is_folder), sources
     except BaseException:
