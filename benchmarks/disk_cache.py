@@ -14,7 +14,15 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from benchmarks.harness import MIB, RUNS, client_environment, reading_server, run_rows, verdict
+from benchmarks.harness import (
+    MIB,
+    RUNS,
+    client_environment,
+    reading_server,
+    run_rows,
+    touch_free_memory,
+    verdict,
+)
 from benchmarks.load import KEY, URL, write_model
 
 # It loads when told to, so that a crowd starts at once, and checks when told to, so that the
@@ -49,8 +57,7 @@ def _load(server: str, cache: Path | None, count: int, checksum: int) -> tuple[f
 
     for worker in workers:
         assert worker.stdout and worker.stdout.readline()
-    # On a virtual machine, first-touch page faults can outweigh the work itself.
-    subprocess.run([sys.executable, "-c", "bytearray(b'x') * (3 << 30)"], check=True)
+    touch_free_memory()
     with ThreadPoolExecutor(count) as pool:
         answers = list(pool.map(answer, workers))
         list(pool.map(answer, workers))

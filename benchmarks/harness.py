@@ -6,6 +6,7 @@ work inside `with clock:`, and then checks the result. What it returns is kept a
 
 import importlib
 import json
+import mmap
 import os
 import ssl
 import statistics
@@ -145,9 +146,15 @@ class Result:
     extra: Any
 
 
+def touch_free_memory() -> None:
+    """A virtual machine's host takes free pages back, and getting them can outweigh the work."""
+    with mmap.mmap(-1, 3 << 30, mmap.MAP_PRIVATE) as pages:
+        pages.madvise(mmap.MADV_HUGEPAGE)
+        pages[:: mmap.PAGESIZE] = bytes(len(pages) // mmap.PAGESIZE)
+
+
 def run_once(contender: Contender, environment: Mapping[str, str], **arguments: Any) -> Result:
-    # On a virtual machine, first-touch page faults can outweigh the work itself.
-    subprocess.run([sys.executable, "-c", "bytearray(b'x') * (3 << 30)"], check=True)
+    touch_free_memory()
     if isinstance(contender, partial):
         contender, arguments = contender.func, contender.keywords | arguments
     spec = sys.modules[contender.__module__].__spec__

@@ -7,8 +7,6 @@ imported everything and read nothing.
 import multiprocessing
 import os
 import statistics
-import subprocess
-import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
@@ -29,6 +27,7 @@ from benchmarks.harness import (
     reading_server,
     run_rows,
     served,
+    touch_free_memory,
     verdict,
 )
 from tffs.integrations.transformers import from_pretrained
@@ -93,7 +92,7 @@ def race(title: str, scratch: Path, **kwargs: Any) -> None:
         forked(partial(timed, contenders["tffs.load"]))  # The server takes its checksums.
         for run in range(RUNS):
             for name in list(contenders)[: 2 if run else 3]:
-                subprocess.run([sys.executable, "-c", "bytearray(b'x') * (2 << 30)"], check=True)
+                touch_free_memory()
                 results[name].append(forked(partial(timed, contenders[name])))
                 assert results[name][-1][2] in (expected, None)
     print(f"\n{title}, {expected[0] / 1e6:,.0f} MB, on cloud")

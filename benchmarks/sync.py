@@ -16,7 +16,7 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
-from benchmarks.harness import MIB, client_environment, emulator, run_rows
+from benchmarks.harness import MIB, client_environment, emulator, run_rows, touch_free_memory
 
 RUNS = int(os.environ.get("BENCH_RUNS", "1"))
 
@@ -39,8 +39,7 @@ CONTENDERS = {"tffs": tffs_command, "rclone": rclone_command}
 
 def _seconds(command: list[str], server: str) -> float:
     os.sync()  # Or this run would pay for the writes of the one before.
-    # On a virtual machine, first-touch page faults can outweigh the work itself.
-    subprocess.run([sys.executable, "-c", "bytearray(b'x') * (3 << 30)"], check=True)
+    touch_free_memory()
     began = time.perf_counter()
     environment = os.environ | client_environment(server)
     subprocess.run(command, env=environment, stdout=subprocess.DEVNULL, check=True)
