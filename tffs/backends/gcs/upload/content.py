@@ -138,9 +138,9 @@ class Upload:
         self._buffer.size += len(piece)
 
     def _copy_of(self, piece: memoryview) -> bytes | memoryview:
-        """malloc is quicker, but with many open files it keeps twice their buffers after use."""
+        """malloc is quicker, but with many files or parts in flight it keeps twice their size."""
         own = self._buffer.reserved + sum(self._in_flight.copy().values())
-        if self._budget.used <= 2 * own:
+        if self._budget.used <= min(2 * own, self._budget.capacity // 4):
             return bytes(piece)
         copy = memoryview(mmap.mmap(-1, len(piece), _FRESH_PAGES))
         copy[:] = piece
