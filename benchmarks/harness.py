@@ -122,10 +122,18 @@ def _memory(field: str) -> int:
     return int(status.partition(field + ":")[2].split()[0]) * 1024
 
 
+def touch_free_memory() -> None:
+    """A virtual machine's host takes free pages back, and getting them can outweigh the work."""
+    with mmap.mmap(-1, 3 << 30, mmap.MAP_PRIVATE) as pages:
+        pages.madvise(mmap.MADV_HUGEPAGE)
+        pages[:: mmap.PAGESIZE] = bytes(len(pages) // mmap.PAGESIZE)
+
+
 class Clock:
     """Measures its `with` block: seconds, and how far resident memory grew at its peak."""
 
     def __enter__(self) -> None:
+        touch_free_memory()  # Not before the imports: the pages would be gone again by now.
         Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak so far.
         self._resident = _memory("VmRSS")
         self._cpu, self._began = time.process_time(), time.perf_counter()
@@ -146,15 +154,7 @@ class Result:
     extra: Any
 
 
-def touch_free_memory() -> None:
-    """A virtual machine's host takes free pages back, and getting them can outweigh the work."""
-    with mmap.mmap(-1, 3 << 30, mmap.MAP_PRIVATE) as pages:
-        pages.madvise(mmap.MADV_HUGEPAGE)
-        pages[:: mmap.PAGESIZE] = bytes(len(pages) // mmap.PAGESIZE)
-
-
 def run_once(contender: Contender, environment: Mapping[str, str], **arguments: Any) -> Result:
-    touch_free_memory()
     if isinstance(contender, partial):
         contender, arguments = contender.func, contender.keywords | arguments
     spec = sys.modules[contender.__module__].__spec__
