@@ -1,5 +1,7 @@
 import os
 import stat
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -7,6 +9,7 @@ import pytest
 import tffs
 from tests.support import MIB, noise, run_python
 from tffs import errors, gfile
+from tffs.core.backend import EditableWriter
 from tffs.storage import get_storage
 
 
@@ -117,3 +120,30 @@ def test_seeking_back_works_before_and_after_a_sync(tmp_path):
 def test_files_without_a_size_are_read_whole(fs, tmp_path):
     fs.cp("/proc/version", str(tmp_path / "copy"))
     assert fs.cat("/proc/version") == (tmp_path / "copy").read_bytes() != b""
+
+
+FLICKER = """
+import contextlib, os, sys
+print(flush=True)
+while True:
+    with contextlib.suppress(OSError):
+        os.close(os.open(sys.argv[1], os.O_CREAT | os.O_WRONLY))
+        os.unlink(sys.argv[1])
+"""
+
+
+def test_a_write_stays_a_draft_while_a_rival_makes_and_deletes_its_target(tmp_path):
+    target, backend = str(tmp_path / "file"), get_storage().backend("/")
+    (tmp_path / "source").write_bytes(b"copied")
+    source = backend.stat(str(tmp_path / "source"))
+    with subprocess.Popen([sys.executable, "-c", FLICKER, target], stdout=subprocess.PIPE) as rival:
+        try:
+            rival.stdout.readline()
+            for _ in range(1000):
+                writer = backend.open_writable(target)
+                writer.discard()
+                assert isinstance(writer, EditableWriter)
+            for _ in range(50):
+                backend.copy(source, target)
+        finally:
+            rival.kill()

@@ -11,7 +11,7 @@ from typing import Any
 from tffs.backends.posix import descriptors, drafts, names
 from tffs.backends.posix.appender import PosixAppendableFile
 from tffs.backends.posix.reader import PosixRandomAccessFile
-from tffs.backends.posix.stats import describe, is_still, was_appended_to
+from tffs.backends.posix.stats import describe, is_still, look_at, was_appended_to
 from tffs.backends.posix.writer import PosixWritableFile
 from tffs.core import paths
 from tffs.core.backend import (
@@ -119,11 +119,12 @@ class PosixBackend(Backend):
         return self._open_writable(url, options.if_version if options else None, 0o666)
 
     def _open_writable(self, url: str, if_version: str | None, mode: int) -> WritableFile:
-        if os.path.isdir(url):
+        old = look_at(url)
+        if old and stat.S_ISDIR(old.st_mode):
             raise IsDirectoryError(url)
         # /dev/stdout may lead to a regular file, which must not be replaced under its writer.
         is_stream = url.startswith(("/dev/std", "/dev/fd/", "/proc/"))
-        if if_version is None and os.path.exists(url) and (is_stream or not os.path.isfile(url)):
+        if if_version is None and old and (is_stream or not stat.S_ISREG(old.st_mode)):
             return PosixAppendableFile(url)
         return PosixWritableFile(url, if_version, mode)
 
@@ -189,7 +190,7 @@ class PosixBackend(Backend):
                 raise
 
     def copy(self, source: Stat, target: str, *, overwrite: bool = True) -> None:
-        if os.path.exists(target) and os.path.samefile(source.url, target):
+        if (old := look_at(target)) and (own := look_at(source.url)) and os.path.samestat(own, old):
             if not overwrite:
                 raise version_mismatch(target, ABSENT)
             raise InvalidArgumentError(target, f"it is the same file as {source.url}")

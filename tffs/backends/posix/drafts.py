@@ -7,12 +7,13 @@ import stat
 from contextlib import suppress
 
 from tffs.backends.posix import descriptors, mounts
+from tffs.backends.posix.stats import look_at
 from tffs.core import paths
 
 
 def create(target: str, mode: int) -> tuple[str, io.FileIO]:
     """A new draft's path and open file, with the owner and mode of `target` if that exists."""
-    old = os.stat(target) if os.path.exists(target) else None
+    old = look_at(target)
     while True:
         path = paths.temporary_beside(target)
         flags = os.O_RDWR | os.O_CREAT | os.O_EXCL

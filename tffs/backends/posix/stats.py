@@ -39,3 +39,11 @@ def describe(path: str, found: os.stat_result, *, is_link: bool = False) -> Stat
             "nlink": found.st_nlink,
         },
     )
+
+
+def look_at(path: str) -> os.stat_result | None:
+    """What is there, if anything, in one call: a rival may delete it between two."""
+    try:
+        return os.stat(path)
+    except (OSError, ValueError):
+        return None

@@ -3,7 +3,7 @@
 import io
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import cast
 
 from tffs.backends.posix import descriptors, drafts, mounts, names
@@ -16,7 +16,7 @@ from tffs.core.backend import (
     version_mismatch,
 )
 from tffs.core.statuses import os_errors
-from tffs.errors import FailedPreconditionError, PermissionDeniedError, StatusError
+from tffs.errors import FailedPreconditionError, StatusError
 from tffs.runtime.fork import ForkAware
 
 
@@ -41,8 +41,9 @@ class PosixWritableFile(EditableWriter, ForkAware):
             if if_version == ABSENT and os.path.lexists(path):
                 raise version_mismatch(path, ABSENT)
             # A rename would get around a read-only mode.
-            if os.path.exists(path) and not os.access(path, os.W_OK):
-                raise PermissionDeniedError(path)
+            if not os.access(path, os.W_OK):
+                with suppress(FileNotFoundError):  # Only an open tells the two apart in one call.
+                    os.close(os.open(path, os.O_WRONLY | os.O_NONBLOCK))
         super().__init__()
         with self._drafting():
             pass
