@@ -10,6 +10,7 @@ import pickle
 import random
 import re
 from datetime import datetime
+from importlib.metadata import version
 from pathlib import Path
 from urllib.request import urlopen
 
@@ -17,6 +18,7 @@ import fsspec
 import fsspec.asyn
 import pytest
 from gcsfs.core import GCSFileSystem
+from packaging.version import Version
 
 from tffs import errors
 from tffs.filesystem.gcs_only import GcsFileSystem
@@ -251,6 +253,8 @@ def make_sides(gcs, tmp_path):
 
 
 def assert_alike(sides, *call):
+    if Version(version("gcsfs")) < Version("2026.12"):
+        pytest.skip("an old fsspec brings an old gcsfs, which has other results")
     theirs, ours = sides
     assert ours.run(*call) == theirs.run(*call), call
     assert ours.state() == theirs.state(), call
@@ -392,6 +396,18 @@ def test_a_folder_with_one_file_stays_a_folder_at_any_depth(make_sides):
     _, ours = make_sides()
     ours.run("copy", ["B/e", "B/new", True], {"maxdepth": 1})
     assert ours.run("find", ["B/new"], {}) == ["B/new/a.txt"]
+
+
+def test_a_name_that_looks_like_a_pattern_expands_to_itself(gcs):
+    fs = GcsFileSystem(token="anon", endpoint_url=gcs.url, skip_instance_cache=True)
+    fs.pipe({"bucket/d/a[1]/x": b"", "bucket/d/a1": b""})
+    below = ["bucket/d/a[1]", "bucket/d/a[1]/x"]
+    assert fs.expand_path("bucket/d/a[1]", recursive=True) == below
+    assert fs.expand_path("bucket/d/*", recursive=True) == ["bucket/d/a1", *below]
+    assert fs.expand_path("bucket/d/*", recursive=True, maxdepth=1) == ["bucket/d/a1", below[0]]
+    assert fs.expand_path("bucket/d/*", assume_literal=True) == ["bucket/d/*"]
+    with pytest.raises(FileNotFoundError, match="bucket/e"):
+        fs.expand_path("bucket/e*")
 
 
 def test_read_only_access_writes_nothing(make_sides):

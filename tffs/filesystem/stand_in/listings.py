@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from datetime import datetime
-from glob import escape
 from itertools import islice
 from typing import Any
 
@@ -14,11 +13,13 @@ from tffs.core import paths
 from tffs.core.backend import find_stat, missing_bucket
 from tffs.core.paths import PathArgument
 from tffs.core.stat import Stat
+from tffs.errors import NotFoundError
 from tffs.filesystem.base import Info, Paths, each_path
 from tffs.filesystem.core import TffsFileSystem
 from tffs.filesystem.list_methods import Level, Names, error_handler
 from tffs.filesystem.spellings import Generation, Name, split_generation
 from tffs.filesystem.stand_in.markers import as_file, is_marker
+from tffs.operations import search
 from tffs.operations.patterns import has_magic
 from tffs.operations.search import check_depth
 
@@ -189,12 +190,20 @@ class GcsfsListMethods(TffsFileSystem):
         """As under `tffs://`, with the markers that `find` gives."""
         self._refuse(kwargs)
         names = [self._strip_protocol(each) for each in each_path(path)]
-        # fsspec would take a name that exists, such as `a[1]`, for a pattern.
-        safe = [
-            it if assume_literal or not (has_magic(it) and self.exists(it)) else escape(it)
-            for it in names
-        ]
-        found: list[str] = AbstractFileSystem.expand_path(
-            self, safe, recursive, maxdepth, assume_literal
-        )
-        return found
+        search.check_depth(names[0] if names else "", maxdepth)
+        found: set[str] = set()
+        for name in names:
+            # Unlike in gcsfs, a name that exists, such as `a[1]`, is no pattern.
+            if assume_literal or not has_magic(name) or self.exists(name):
+                found.update(self._with_contents(name, maxdepth) if recursive else [name])
+                continue
+            found.update(matches := self.glob(name, maxdepth))
+            if recursive and maxdepth != 1:  # The pattern has used one level.
+                found.update(self.expand_path(list(matches), True, maxdepth and maxdepth - 1, True))
+        if not found:
+            raise NotFoundError(", ".join(names), "nothing matches")
+        return sorted(found)
+
+    def _with_contents(self, name: str, maxdepth: int | None) -> list[str]:
+        below = list(self.find(name, maxdepth=maxdepth, withdirs=True))
+        return [name, *below] if name not in below and self.exists(name) else below
