@@ -86,6 +86,15 @@ def test_a_snapshot_shows_the_files_that_were_live_beside_a_generation(gcs, back
         write(view, "gs://kept/d/shard", b"3")
 
 
+def test_a_snapshot_keeps_apart_saves_that_share_a_millisecond(gcs, backend):
+    anchors = []
+    for run in range(100):
+        gcs.put("kept", "d/shard", b"%d" % run)
+        anchors.append(gcs.put("kept", "d/index", b"")["generation"])
+    views = [backend.as_of("gs://kept/d/index", anchor) for anchor in anchors]
+    assert [int(read(view, "gs://kept/d/shard")) for view in views] == list(range(100))
+
+
 @pytest.mark.parametrize("is_hierarchical", [False, True])
 @pytest.mark.parametrize("fault", [None, "lost_reply", "status"])
 def test_a_soft_deleted_object_is_restored_once(gcs, backend, is_hierarchical, fault):

@@ -90,9 +90,13 @@ def restore(mutations: Mutations, url: str, version: str | None, overwrite: bool
     return mutations.publish(url, None if overwrite else ABSENT, send, is_ours)
 
 
-def _lifetime(version: Stat) -> tuple[float, float]:
-    details = version.details
-    return timestamp(details.get("timeCreated")), timestamp(details.get("timeDeleted")) or math.inf
+def _birth(version: Stat) -> tuple[float, int]:
+    """Times end at the millisecond. Within one, generations tell which came first."""
+    return timestamp(version.details.get("timeCreated")), int(version.version)
+
+
+def _death(version: Stat) -> float:
+    return timestamp(version.details.get("timeDeleted")) or math.inf
 
 
 class Snapshot(Backend):
@@ -106,10 +110,10 @@ class Snapshot(Backend):
 
     def _choose(self, versions: Iterable[Stat]) -> Stat | None:
         """The first that was live beside the anchor: a parallel upload may bring it later."""
-        born, died = _lifetime(self._anchor)
-        ordered = sorted(versions, key=lambda it: (_lifetime(it), int(it.version)))
-        earlier = [it for it in ordered if _lifetime(it)[0] <= born <= _lifetime(it)[1]]
-        later = (it for it in ordered if born < _lifetime(it)[0] < died)
+        born, died = _birth(self._anchor), _death(self._anchor)
+        ordered = sorted(versions, key=_birth)
+        earlier = [it for it in ordered if _birth(it) <= born and born[0] <= _death(it)]
+        later = (it for it in ordered if born < _birth(it) and _birth(it)[0] < died)
         return earlier[-1] if earlier else next(later, None)
 
     def stat_file(self, url: str) -> Stat:
