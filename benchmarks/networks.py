@@ -17,6 +17,7 @@ from benchmarks.harness import (
     reading_server,
     run_rows,
     served,
+    touch_free_memory,
     trusting_server,
     verdict,
 )
@@ -83,6 +84,7 @@ def _gil_seconds(environment: dict[str, str], scratch: Path) -> float:
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", _LOAD], env=environment, **pipes) as load:
         load.stdout.readline()
+        touch_free_memory()
         spy = [Path(sys.executable).with_name("py-spy"), "record", "--gil", "--nonblocking"]
         spy += ["--rate", _SAMPLES_A_SECOND, "--format", "raw", "--output", scratch / "samples"]
         with subprocess.Popen([*map(str, spy), "--pid", str(load.pid)], **pipes) as sampler:
