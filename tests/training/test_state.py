@@ -280,3 +280,12 @@ def test_flax_and_optax_jobs_resume_with_their_keys_and_shardings(tmp_path):
     pytest.importorskip("flax")
     run_python(JAX_JOBS, tmp_path)
     assert tffs.CheckpointManager(tmp_path).steps() == [1, 2, 3]
+
+
+def test_an_enum_member_that_would_load_as_another_is_refused(tmp_path):
+    Mode = Enum("Mode", {"FAST": "SLOW", "SLOW": (1, 2)})
+    manager = tffs.CheckpointManager(tmp_path)
+    with pytest.raises(errors.InvalidArgumentError, match=r"'mode'.*Mode\.SLOW.*Mode\.FAST"):
+        manager.save(1, {"mode": Mode.SLOW})
+    manager.save(1, {"mode": Mode.FAST})
+    assert manager.load(like={"mode": Mode.SLOW}) == {"mode": Mode.FAST}

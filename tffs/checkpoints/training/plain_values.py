@@ -55,6 +55,10 @@ def stand_in(member: Enum) -> Any:
     return member.value if is_simple else member.name
 
 
+def member_for(cls: type[Enum], stored: Any) -> Enum | None:
+    return next((it for it in cls if stand_in(it) == stored), None)
+
+
 def key_stand_in(key: Any) -> Any:
     """A mapping's key as a step has it."""
     if isinstance(key, tuple):

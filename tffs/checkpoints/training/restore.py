@@ -202,7 +202,7 @@ class _Restorer:
         cls, stored = type(template), plain_values.decode(self._url, node)
         if stored is NOT_PLAIN:
             raise self._unlike(node, template, path)
-        member = next((it for it in cls if plain_values.stand_in(it) == stored), None)
+        member = plain_values.member_for(cls, stored)
         if member is None and node is not None:
             try:
                 member = cls(stored)  # Flags combine into members that are not listed.

@@ -8,6 +8,7 @@ import json
 import sys
 from collections import defaultdict
 from collections.abc import Hashable
+from enum import Enum
 from typing import Any
 
 import numpy as np
@@ -86,6 +87,10 @@ class FlatState:
                 data = self._encode(random.key_data(value), path)
                 return ["jax.key", data, str(random.key_impl(value))]
             return self._leaf("scalar" if isinstance(value, np.generic) else framework, value, path)
+        if isinstance(value, Enum):
+            other = plain_values.member_for(type(value), plain_values.stand_in(value))
+            if other is not None and other is not value:
+                raise self._refusal(path, f"{value!r} would be stored just as {other!r} is")
         if (plain := plain_values.encode(value)) is not plain_values.NOT_PLAIN:
             return plain
         if not (container := containers.take_apart(value)):
