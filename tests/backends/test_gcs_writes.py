@@ -6,7 +6,7 @@ import pytest
 from tffs_emulator import Fault
 
 import tffs
-from tests.support import KIB, MIB, calls, downloaded, noise
+from tests.support import KIB, MIB, calls, downloaded, eventually, noise
 from tffs import errors
 
 TEMPORARIES = "*.tffs-tmp-*"
@@ -62,21 +62,27 @@ def test_without_the_right_to_use_parts_a_session_serves(gcs, fs, refused):
     assert sum(request.bytes_in for request in calls(gcs, "upload_chunk")) < 55 * MIB
 
 
+def deny_uploads(gcs, after):
+    # For good: the trial runs beside the first parts, and if it is refused a session is tried.
+    gcs.inject(Fault("status", status=403, call=["upload", "start_upload"], skip=after, times=None))
+
+
 def test_a_failed_upload_raises_and_leaves_the_old_content(gcs, fs):
     gcs.put("bucket", "f", b"old")
-    gcs.inject(Fault("status", status=403, call="upload", skip=2))
+    deny_uploads(gcs, after=2)
     file = fs.open("bucket/f", "wb")
     with pytest.raises(PermissionError, match="gs://bucket/f:"), file:
         file.write(bytes(60 * MIB))
     file.close()
-    assert (gcs.get("bucket", "f"), gcs.names("bucket")) == (b"old", ["f"])
+    assert gcs.get("bucket", "f") == b"old"
+    eventually(lambda: gcs.names("bucket") == ["f"])
 
 
 def test_a_write_error_that_was_swallowed_still_fails_the_close(gcs, fs):
-    gcs.inject(Fault("status", status=403, call="upload", skip=1))
+    deny_uploads(gcs, after=1)
     file = fs.open("bucket/f", "wb")
     with pytest.raises(PermissionError):
-        while True:
+        for _ in range(1000):
             file.write(bytes(MIB))
     with pytest.raises(PermissionError):
         file.close()
