@@ -8,7 +8,6 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import closing
-from importlib import import_module
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -109,20 +108,18 @@ class Team:
         progress: Progress | None,
     ) -> None:
         assert self._ranks
-        torch, me = import_module("torch"), self.rank
+        ranks, me = self._ranks, self.rank
         to_send = [list(_parts(hands[me], rank)) for rank in range(self.size)]
         to_receive = [list(_parts(hand, me)) for hand in hands]
         sizes = [[sum(map(_padded, it)) for it in side] for side in (to_receive, to_send)]
-        buffers = []
+        buffers: list[Any] = []
 
         def pack() -> None:
             values = {id(slab): next(stream)[1] for slab in hands[me]}
-            outgoing = np.empty(sum(sizes[1]), np.uint8)
-            for part, place in _places(to_send, outgoing):
+            outgoing = ranks.buffer(sum(sizes[1]), "cpu")
+            for part, place in _places(to_send, outgoing.numpy()):
                 place[...] = values[id(part.slab)][_within(part.box, part.slab.ranges)]
-            device = _device_for(self._ranks.group) if self._ranks else None
-            buffers.append(torch.empty(sum(sizes[0]), dtype=torch.uint8, device=device))
-            buffers.append(torch.from_numpy(outgoing).to(device))
+            buffers.extend([ranks.buffer(sum(sizes[0])), outgoing.to(ranks.device)])
 
         def unpack() -> None:
             for part, place in _places(to_receive, buffers[0].cpu().numpy()):
@@ -134,16 +131,8 @@ class Team:
                     progress(place.nbytes)
 
         self.together(pack)
-        self._ranks.distributed.all_to_all_single(*buffers, *sizes, group=self._ranks.group)
+        ranks.all_to_all(buffers[0], buffers[1], sizes)
         self.together(unpack)
-
-
-def _device_for(group: Any) -> Any:
-    """NCCL carries only tensors that are on the accelerator."""
-    torch = import_module("torch")
-    if "cpu:" in torch.distributed.get_backend_config(group):
-        return "cpu"
-    return torch.accelerator.current_accelerator()
 
 
 def _is_private(record: Record, needs: _Needs) -> bool:
