@@ -1,13 +1,11 @@
 import os
 import stat
-import subprocess
-import sys
 import threading
 
 import pytest
 
 import tffs
-from tests.support import MIB, noise, run_python
+from tests.support import MIB, noise, run_python, start_python
 from tffs import errors, gfile
 from tffs.core.backend import EditableWriter
 from tffs.storage import get_storage
@@ -136,7 +134,7 @@ def test_a_write_stays_a_draft_while_a_rival_makes_and_deletes_its_target(tmp_pa
     target, backend = str(tmp_path / "file"), get_storage().backend("/")
     (tmp_path / "source").write_bytes(b"copied")
     source = backend.stat(str(tmp_path / "source"))
-    with subprocess.Popen([sys.executable, "-c", FLICKER, target], stdout=subprocess.PIPE) as rival:
+    with start_python(FLICKER, target) as rival:
         try:
             rival.stdout.readline()
             for _ in range(1000):

@@ -19,7 +19,6 @@ from tffs.filesystem.core import TffsFileSystem
 from tffs.filesystem.list_methods import Level, Names, error_handler
 from tffs.filesystem.spellings import Generation, Name, split_generation
 from tffs.filesystem.stand_in.markers import as_file, is_marker
-from tffs.operations import search
 from tffs.operations.patterns import has_magic
 from tffs.operations.search import check_depth
 
@@ -190,7 +189,7 @@ class GcsfsListMethods(TffsFileSystem):
         """As under `tffs://`, with the markers that `find` gives."""
         self._refuse(kwargs)
         names = [self._strip_protocol(each) for each in each_path(path)]
-        search.check_depth(names[0] if names else "", maxdepth)
+        check_depth(names[0] if names else "", maxdepth)
         found: set[str] = set()
         for name in names:
             # Unlike in gcsfs, a name that exists, such as `a[1]`, is no pattern.
