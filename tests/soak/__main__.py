@@ -31,7 +31,7 @@ FAULTS = [  # One request in ten, all told.
     {"kind": "corrupt", "after": 100, "probability": 0.01},
     {"kind": "stall", "call": ["download", "upload"], "after": 100, "probability": 0.001},
 ]
-ALLOWED_GROWTH = {"threads": 2, "descriptors": 8, "megabytes": 40}
+ALLOWED_GROWTH = {"threads": 2, "descriptors": 4, "megabytes": 40}
 
 
 def prepare_signals():
