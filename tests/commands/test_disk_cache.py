@@ -1,5 +1,6 @@
 """`tffs.load` through the disk cache, with rivals, kills, full disks and damage."""
 
+import logging
 import os
 import random
 import shutil
@@ -214,6 +215,26 @@ def test_a_damaged_entry_is_downloaded_again(gcs, cache, damage):
     (entry / "data").chmod(0o600)
     DAMAGE[damage](entry)
     assert [is_warm(gcs), is_warm(gcs)] == [False, True]
+
+
+def test_a_reader_that_comes_while_damage_is_reported_gets_a_new_copy(gcs, cache, monkeypatch):
+    tffs.load(URL)
+    [entry] = entries(cache)
+    (entry / "data").chmod(0o600)
+    flip(entry)
+    with tffs.open_checkpoint(URL) as checkpoint, ThreadPoolExecutor(1) as other:
+
+        def read():
+            return checksum({name: checkpoint[name][...] for name in checkpoint})
+
+        def read_meanwhile(_):
+            monkeypatch.setattr(logger, "filters", [])
+            sums.append(other.submit(read).result())
+
+        logger, sums = logging.getLogger("tffs"), []
+        monkeypatch.setattr(logger, "filters", [read_meanwhile])
+        sums.append(read())
+    assert sums == [WANTED, WANTED] and is_warm(gcs)
 
 
 def test_a_corrupted_download_is_neither_returned_nor_kept(gcs, cache):

@@ -230,9 +230,9 @@ class _CachedFile(RandomAccessFile, PerProcess):
         except OSError:
             copy.wait_for(sys.maxsize)  # A download that failed empties its draft, and says why.
             if not copy.failure:
-                copy.failure = _Damaged()
                 with suppress(OSError):
                     self._cache.discard(copy.entry)
+                copy.failure = _Damaged()  # Only now, or another reader's retry would find it.
             return False
         return True
 
